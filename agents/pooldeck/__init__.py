@@ -1,0 +1,3 @@
+"""Everything of Pooldeck that runs on users' machines."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from pooldeck.cli.main import main
+
+main()

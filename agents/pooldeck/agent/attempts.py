@@ -1,0 +1,123 @@
+"""Brings the attempts that the node holds in line with those that the server wants."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+
+from pooldeck.agent import workspace
+from pooldeck.agent.held import HeldAttempt
+from pooldeck.agent.home import AgentHome
+from pooldeck.agent.launcher import Launcher
+from pooldeck.client.api import Api, Unreachable
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.messages import Ack, Assignment, Missing, Wanted
+from pooldeck.supervisor.folder import AttemptFolder
+
+log = logging.getLogger(__name__)
+
+TIDY_SECONDS = 3600
+
+
+class Attempts:
+    def __init__(self, home: AgentHome, launcher: Launcher) -> None:
+        self._home = home
+        self._launcher = launcher
+        self.held: dict[str, HeldAttempt] = {}
+        self.changed = asyncio.Event()
+        self._wanted: dict[str, Assignment] = {}
+        self._starting: dict[str, asyncio.Task[None]] = {}
+        # Attempts that are over here, with why one could not start. A stale list must not start them again.
+        self._over: dict[str, str] = {}
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def adopt(self) -> None:
+        """Take back what an earlier agent left."""
+        for folder in map(AttemptFolder, self._home.attempts.iterdir()):
+            if folder.is_supervised() or folder.read_pid():
+                self.held[folder.path.name] = HeldAttempt(folder)
+                log.info("Following attempt %s again.", folder.path.name)
+            else:
+                shutil.rmtree(folder.path)  # It never started, so it may start now.
+
+    def reconcile(self, wanted: Wanted, api: Api) -> None:
+        self._wanted = {assignment.attempt: assignment for assignment in wanted.assignments}
+        self._over = {attempt: why for attempt, why in self._over.items() if attempt in self._wanted}
+        for attempt, held in self.held.items():
+            if not self._should_run(attempt):
+                held.stop()
+        for attempt, assignment in self._wanted.items():
+            if self._should_run(attempt) and not (
+                assignment.started or attempt in self or attempt in self._over
+            ):
+                self._starting[attempt] = asyncio.create_task(self._start(assignment, api))
+        self.changed.set()
+
+    def missing(self) -> Iterator[Missing]:
+        for attempt in self._wanted:
+            if attempt not in self:
+                yield Missing(attempt, self._over.get(attempt, ""))
+
+    def acknowledge(self, ack: Ack) -> None:
+        held = self.held.get(ack.attempt)
+        if held is None:
+            return
+        if ack.rejected:
+            log.warning("The server rejected batch %d of attempt %s: %s.", ack.seq, ack.attempt, ack.rejected)
+        held.acknowledge(ack, self._home.rejected)
+        if held.delivered:
+            self.held.pop(held.id).forget()
+            self._over[held.id] = ""
+            with contextlib.suppress(OSError):  # Its days are counted from now.
+                os.utime(self._home.work / held.id, follow_symlinks=False)
+            log.info("Attempt %s has ended.", held.id)
+            self.changed.set()
+
+    async def watch(self, keep_work_days: float) -> None:
+        next_tidy = 0.0
+        while True:
+            self._children = [child for child in self._children if child.poll() is None]
+            for held in list(self.held.values()):
+                try:
+                    await held.check_supervisor()
+                except OSError as error:
+                    log.warning("Cannot record the end of attempt %s: %s.", held.id, error)
+            if time.monotonic() >= next_tidy:
+                next_tidy = time.monotonic() + TIDY_SECONDS
+                await asyncio.to_thread(workspace.delete_old, self._home.work, keep_work_days, self)
+            await asyncio.sleep(1)
+
+    def __contains__(self, attempt: object) -> bool:
+        return attempt in self.held or attempt in self._starting
+
+    def _should_run(self, attempt: str) -> bool:
+        return attempt in self._wanted and not self._wanted[attempt].stop
+
+    async def _start(self, assignment: Assignment, api: Api) -> None:
+        attempt = assignment.attempt
+        folder = AttemptFolder(self._home.attempts / attempt)
+        try:
+            launch = None
+            while launch is None and self._should_run(attempt):
+                try:
+                    launch = await asyncio.to_thread(self._launcher.prepare, assignment, api)
+                except Unreachable:
+                    await asyncio.sleep(1)
+            if launch and self._should_run(attempt):
+                self._children.append(self._launcher.spawn(folder, launch))
+                self.held[attempt] = HeldAttempt(folder)
+                log.info("Started attempt %s.", attempt)
+        except (PooldeckError, OSError) as error:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            own_words = isinstance(error, PooldeckError)
+            self._over[attempt] = (
+                str(error) if own_words else f"The node could not prepare the task: {error}."
+            )
+            log.warning("Attempt %s did not start. %s", attempt, self._over[attempt])
+        finally:
+            del self._starting[attempt]
+            self.changed.set()

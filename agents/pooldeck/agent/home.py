@@ -1,0 +1,58 @@
+"""An agent's folders under POOLDECK_HOME."""
+
+import fcntl
+import hashlib
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import pooldeck
+from pooldeck.client import config
+from pooldeck.errors import PooldeckError
+
+# An agent that is shutting down holds its lock a moment longer.
+_LOCK_PATIENCE_SECONDS = 3
+
+
+class AgentHome:
+    def __init__(self, pool: str, name: str) -> None:
+        self.root = config.home() / "agents" / pool / name
+        self.private = self.root / "private"
+        self.credential = self.private / "credential.json"
+        self.attempts = self.private / "attempts"
+        self.rejected = self.private / "rejected"
+        self.work = self.root / "work"
+        self._libraries = self.root / "lib"
+
+    def claim(self) -> None:
+        """Make the folders and keep any second agent out of them."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        for folder in (self.private, self.attempts, self.rejected, self.work, self._libraries):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o700 if folder.is_relative_to(self.private) else 0o711)
+        self._lock = (self.private / "lock").open("w")
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while True:
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise PooldeckError(
+                        f"An agent named {self.root.name} already runs here. Stop it, or give this one a --name."
+                    ) from None
+                time.sleep(0.1)
+
+    def task_library(self) -> Path:
+        """A copy of this package for tasks' PYTHONPATH, which an upgrade of the agent leaves alone."""
+        package = Path(pooldeck.__file__).parent
+        sources = sorted(package.rglob("*.py"))
+        digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+        library = self._libraries / digest[:16]
+        if not library.exists():
+            draft = Path(tempfile.mkdtemp(dir=self._libraries))
+            shutil.copytree(package, draft / "pooldeck", ignore=shutil.ignore_patterns("__pycache__"))
+            for path in (draft, *draft.rglob("*")):
+                path.chmod(0o755 if path.is_dir() else 0o644)
+            draft.rename(library)
+        return library

@@ -1,0 +1,5 @@
+"""The squaring benchmark. Agents run it as `python -m pooldeck.benchmark`."""
+
+DTYPES = ("fp32", "tf32", "bf16", "fp16")
+DEFAULT_DIM = 5000
+DEFAULT_SECONDS = 60

@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import sys
+import time
+
+from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, loop
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.units import format_number
+from pooldeck.sdk.channel import TaskChannel
+
+PRINT_SECONDS = 5
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m pooldeck.benchmark")
+    parser.add_argument("--dim", type=int, default=DEFAULT_DIM)
+    parser.add_argument("--seconds", type=float, default=DEFAULT_SECONDS)
+    parser.add_argument("--dtype", choices=DTYPES, default="fp32")
+    parser.add_argument("--device", choices=("gpu", "cpu", "simulated"), default="cpu")
+    parser.add_argument("--threads", type=int)
+    return parser.parse_args()
+
+
+def run(options: argparse.Namespace, channel: TaskChannel) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise PooldeckError(
+            f"torch is not installed for {sys.executable}. Run `pooldeck install-torch` on the node."
+        )
+    print("Loading torch")
+    import torch
+
+    from pooldeck.benchmark.workload import CHECKED_ROWS, Workload
+
+    workload = Workload(options.dim, options.dtype, options.device == "gpu", options.threads)
+    if options.device == "simulated":
+        print("This node's GPUs are simulated, so the benchmark runs on the CPU")
+    channel.state(device=workload.device_type, device_name=workload.device_name, torch=str(torch.__version__))
+    print(f"Squaring a {options.dim}x{options.dim} {options.dtype} tensor on {workload.device_name}")
+    rate = loop.warm_up(workload.square, time.perf_counter)
+    workload.check()
+
+    teraflop = 2 * options.dim**3 / 1e12
+    printed_at = 0.0
+    for step, progress in enumerate(loop.measure(workload.square, time.perf_counter, options.seconds, rate)):
+        metrics = {
+            "squarings_per_second": progress.recent_rate,
+            "tflops": progress.recent_rate * teraflop,
+            "squarings": progress.squarings,
+            "elapsed_seconds": progress.elapsed_seconds,
+        }
+        channel.log(metrics, step)
+        if progress.elapsed_seconds - printed_at >= PRINT_SECONDS:
+            printed_at = progress.elapsed_seconds
+            print(f"{progress.squarings:,} squarings in {printed_at:.0f} s")
+
+    error = workload.check()
+    rate = progress.squarings / progress.elapsed_seconds
+    channel.state(
+        squarings_per_second=rate, tflops=rate * teraflop, squarings=progress.squarings, relative_error=error
+    )
+    print(f"{CHECKED_ROWS} sampled rows match float64 to a relative error of {error:.1e}")
+    print(
+        f"{format_number(rate)} squarings/s, {format_number(rate * teraflop)} TFLOP/s on {workload.device_name}"
+    )
+
+
+def main() -> None:
+    channel = TaskChannel()
+    try:
+        run(parse_options(), channel)
+    except PooldeckError as error:
+        channel.state(failure=str(error))
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Options and steps that several commands share."""
+
+import json
+import sys
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from pooldeck.client.api import Api
+from pooldeck.client.config import current_sign_in
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON, in the API's shape.")]
+Pool = Annotated[
+    str | None, typer.Option(help="Default: the project's pool, else any permitted pool that fits.")
+]
+Project = Annotated[str, typer.Option(envvar="POOLDECK_PROJECT", help="The run's project.")]
+RunReference = Annotated[str, typer.Argument(metavar="RUN", help="The run's number or id.")]
+
+FINAL_STATES = ("completed", "failed", "cancelled")
+
+
+def connect() -> Api:
+    return Api(current_sign_in())
+
+
+def run_path(reference: str) -> str:
+    return f"runs/{quote(reference.strip().lstrip('#') or '0', safe='', errors='replace')}/"
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2), flush=True)
+
+
+def notify(message: str) -> None:
+    """On stderr, so that stdout holds only what was asked for."""
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,85 @@
+"""Following a run from the terminal, through any outage of the server."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pooldeck.cli.common import FINAL_STATES, notify, run_path
+from pooldeck.client.api import Api, Unreachable
+
+POLL_SECONDS = 0.25
+Run = dict[str, Any]
+
+
+def patiently(api: Api, path: str, **query: Any) -> dict[str, Any]:
+    warned = False
+    while True:
+        try:
+            return api.get(path, **query)
+        except Unreachable:
+            if not warned:
+                notify(f"No connection to {api.url}. The run carries on; trying again.")
+            warned = True
+            time.sleep(1)
+
+
+def updates(api: Api, run: Run, explain_waits: bool = True) -> Iterator[Run]:
+    """Yield the run until it has ended; the last one yielded is final."""
+    explained = ""
+    while True:
+        hold_up = run["waiting_reason"] or (run["cause"] if run["state"] == "lost" else "")
+        if explain_waits and hold_up and hold_up != explained:
+            notify(f"{run['state'].capitalize()}: {hold_up}")
+        explained = hold_up
+        yield run
+        if run["state"] in FINAL_STATES:
+            return
+        time.sleep(POLL_SECONDS)
+        run = patiently(api, run_path(run["id"]))
+
+
+class LogPrinter:
+    """Prints each line once, in the order in which the server stored them."""
+
+    def __init__(self, api: Api, run: Run, task: str | None = None, as_json: bool = False) -> None:
+        self._api = api
+        self._path = f"{run_path(run['id'])}logs/"
+        self._task = task
+        self._as_json = as_json
+        self._name_tasks = len(run["tasks"]) > 1 and task is None
+        self._cursor = 0
+        self._open_lines: list[dict[str, Any]] = []
+        self._bar_shown = False
+
+    def pages(self) -> Iterator[list[dict[str, Any]]]:
+        more = True
+        while more:
+            page = patiently(self._api, self._path, after=self._cursor, task=self._task)
+            self._cursor, self._open_lines, more = page["cursor"], page["open_lines"], page["more"]
+            yield page["results"]
+
+    def print_new(self) -> None:
+        for lines in self.pages():
+            self._erase_bar()
+            sys.stdout.write("".join(map(self._format, lines)))
+        if self._open_lines and sys.stdout.isatty() and not self._as_json:
+            # With wrapping off, so that one erasure removes all of it.
+            sys.stdout.write(f"\x1b[?7l{self._format(self._open_lines[-1])[:-1]}\x1b[?7h")
+            self._bar_shown = True
+        sys.stdout.flush()
+
+    def print_open_lines(self) -> None:
+        self._erase_bar()
+        sys.stdout.write("".join(map(self._format, self._open_lines)))
+
+    def _erase_bar(self) -> None:
+        if self._bar_shown:
+            sys.stdout.write("\r\x1b[K")
+        self._bar_shown = False
+
+    def _format(self, line: dict[str, Any]) -> str:
+        if self._as_json:
+            return json.dumps(line) + "\n"
+        return f"[{line['task']}] {line['text']}\n" if self._name_tasks else f"{line['text']}\n"

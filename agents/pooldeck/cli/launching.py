@@ -1,0 +1,135 @@
+"""Commands that start runs."""
+
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES
+from pooldeck.cli import following
+from pooldeck.cli.common import AsJson, Pool, Project, connect, notify, print_json, run_path
+from pooldeck.cli.following import Run
+from pooldeck.client.api import Api, ApiError
+from pooldeck.protocol.names import clean_name
+from pooldeck.protocol.units import counted, parse_bytes
+
+# An agent that was started together with this command needs a moment to join.
+JOIN_PATIENCE_SECONDS = 5
+
+
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program and its arguments.")],
+    name: Annotated[str | None, typer.Option(help="The run's flow. Default: the script's name.")] = None,
+    pool: Pool = None,
+    project: Project = "default",
+    gpus: Annotated[int, typer.Option(help="GPUs on one node.")] = 0,
+    cpus: Annotated[
+        float | None, typer.Option(help="CPUs to reserve. Default: 1, or none beside GPUs.")
+    ] = None,
+    memory: Annotated[str | None, typer.Option(help="Memory to reserve, such as 16GB.")] = None,
+    no_upload: Annotated[bool, typer.Option("--no-upload", help="Start in an empty folder.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload this folder (up to 200 MB, honouring .gitignore) and run a command in it on a pool."""
+    api, project, code = connect(), clean_name(project, "project"), None
+    memory_bytes = parse_bytes(memory) if memory else None
+    if not no_upload:
+        from pooldeck.cli import code_archive
+
+        code, file_count = code_archive.upload(api, project, Path.cwd())
+    request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code}
+    run = api.post(
+        "jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request
+    )
+    if not as_json:
+        uploaded = "" if no_upload else f" with {counted(file_count, 'file')}"
+        print(f"Run {run['number']} submitted to pool {run['pool']}{uploaded}: {run['url']}", flush=True)
+    if wait:
+        printer = following.LogPrinter(api, run)
+        try:
+            for run in following.updates(api, run, explain_waits=not as_json):  # noqa: B020
+                if not as_json:
+                    printer.print_new()
+        except KeyboardInterrupt:
+            notify(f"\nRun {run['number']} carries on. To stop it: pooldeck cancel {run['number']}")
+            raise
+        conclude(run, as_json)
+    elif as_json:
+        print_json(run)
+
+
+def benchmark(
+    pool: Pool = None,
+    node: Annotated[str | None, typer.Option(help="Only this node of the pool.")] = None,
+    project: Project = "default",
+    dim: Annotated[int, typer.Option(help="The tensor's rows and columns.")] = DEFAULT_DIM,
+    seconds: Annotated[int, typer.Option(help="How long to measure.")] = DEFAULT_SECONDS,
+    dtype: Annotated[str, typer.Option(metavar="|".join(DTYPES), help="The number format.")] = "fp32",
+    device: Annotated[
+        str, typer.Option(metavar="auto|gpu|cpu", help="auto: a node's GPUs if it has any.")
+    ] = "auto",
+    threads: Annotated[int | None, typer.Option(help="torch's threads on the CPU.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Square a random tensor on each GPU of a pool, or on its CPUs, and wait for the rate."""
+    api = connect()
+    options = {
+        "dim": dim,
+        "seconds": seconds,
+        "dtype": dtype.lower(),
+        "device": device.lower(),
+        "threads": threads,
+    }
+    run = start_benchmark(api, pool=pool, node=node, project=project, **options)
+    conclude(watch_benchmark(api, run, as_json), as_json)
+
+
+def start_benchmark(api: Api, **request: Any) -> Run:
+    deadline = time.monotonic() + JOIN_PATIENCE_SECONDS
+    while True:
+        try:
+            return api.post("benchmarks/", id=str(uuid.uuid4()), **request)
+        except ApiError as error:
+            if error.code != "no_node_online" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def watch_benchmark(api: Api, run: Run, as_json: bool = False) -> Run:
+    """Show its progress until it ends. Ctrl-C cancels it."""
+    from rich.live import Live
+
+    from pooldeck.cli import tables
+
+    console = tables.console()
+    console.quiet = as_json
+    console.out(f"Run {run['number']} on pool {run['pool']}: {run['url']}", highlight=False)
+    try:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for run in following.updates(api, run, explain_waits=not as_json):  # noqa: B020
+                live.update(tables.benchmark(run), refresh=True)
+    except KeyboardInterrupt:
+        api.post(f"{run_path(run['id'])}cancel/")
+        notify(f"Run {run['number']} is cancelled.")
+        raise
+    console.print(tables.benchmark(run))
+    return run
+
+
+def verdict(run: Run) -> str:
+    words = "was cancelled" if run["state"] == "cancelled" else run["state"]
+    return f"Run {run['number']} {words}{': ' + run['cause'] if run['state'] == 'failed' else '.'}"
+
+
+def conclude(run: Run, as_json: bool) -> None:
+    if as_json:
+        print_json(run)
+    else:
+        notify(verdict(run))
+    sys.exit(0 if run["state"] == "completed" else 1)

@@ -1,0 +1,48 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from pooldeck import __version__
+from pooldeck.cli import access, launching, node, reports, server
+from pooldeck.errors import PooldeckError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pooldeck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def pooldeck(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run experiments on compute pools and watch each task live. Start with `pooldeck demo`."""
+
+
+for command in (server.demo, server.up, access.login, access.config, node.agent, launching.benchmark):
+    app.command()(command)
+# What follows the program's name belongs to the program.
+app.command(context_settings={"allow_interspersed_args": False})(launching.submit)
+for report in (reports.runs, reports.show, reports.logs, reports.cancel, reports.pools, node.install_torch):
+    app.command()(report)
+
+
+def main() -> None:
+    try:
+        app(prog_name="pooldeck")
+    except PooldeckError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"{error}. Check that path's permissions and free space, or set POOLDECK_HOME elsewhere.")

@@ -1,0 +1,99 @@
+"""Commands for a compute node."""
+
+import logging
+import re
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pooldeck import lifetime
+from pooldeck.client.config import current_sign_in
+from pooldeck.protocol import limits
+from pooldeck.protocol.names import NAME_CHARS, clean_name
+
+
+def default_node_name() -> str:
+    host = socket.gethostname().partition(".")[0].lower()
+    return re.sub(r"[^a-z0-9]+", "-", host).strip("-")[:NAME_CHARS] or "node"
+
+
+def agent(
+    pool: Annotated[str, typer.Option(envvar="POOLDECK_POOL", help="The pool to join.")],
+    name: Annotated[
+        str | None, typer.Option(envvar="POOLDECK_NODE", help="Default: the host's name.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="The server. Default: POOLDECK_URL, else the saved one.")
+    ] = None,
+    token: Annotated[
+        str | None,
+        typer.Option(help="A join token or an admin's token. POOLDECK_TOKEN keeps it out of `ps`."),
+    ] = None,
+    simulate_gpus: Annotated[
+        int, typer.Option(min=0, max=limits.GPUS_PER_NODE, metavar="N", help="Offer N simulated GPUs.")
+    ] = 0,
+    isolate: Annotated[
+        bool, typer.Option("--isolate", help="As root, run tasks under other accounts.")
+    ] = False,
+    task_account: Annotated[
+        str,
+        typer.Option(
+            envvar="POOLDECK_TASK_ACCOUNT", help="With --isolate, for users with no mapped account."
+        ),
+    ] = "nobody",
+    python: Annotated[
+        str | None,
+        typer.Option(envvar="POOLDECK_TASK_PYTHON", help="Tasks' interpreter. Default: the agent's."),
+    ] = None,
+    ignore_outside_use: Annotated[
+        bool,
+        typer.Option(
+            "--ignore-outside-use",
+            envvar="POOLDECK_IGNORE_OUTSIDE_USE",
+            help="Offer GPUs that others are using.",
+        ),
+    ] = False,
+    keep_work_days: Annotated[
+        float, typer.Option(min=0, envvar="POOLDECK_KEEP_WORK_DAYS", help="How long tasks' folders are kept.")
+    ] = 7,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only warnings and errors.")] = False,
+) -> None:
+    """Join a pool and run its tasks on this machine."""
+    import asyncio
+
+    from pooldeck.agent.options import AgentOptions
+    from pooldeck.agent.resident import Agent
+
+    lifetime.end_with_parent()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("pooldeck").setLevel(logging.WARNING if quiet else logging.INFO)
+    logging.getLogger("websockets").setLevel(logging.CRITICAL)
+    options = AgentOptions(
+        clean_name(pool, "pool"),
+        clean_name(name or default_node_name(), "node"),
+        current_sign_in(url, token),
+        simulated_gpus=simulate_gpus,
+        isolate=isolate,
+        task_account=task_account,
+        # Not resolved: a virtual environment's interpreter is a link out of it.
+        python=str(Path(shutil.which(python) or python).absolute()) if python else sys.executable,
+        ignore_outside_use=ignore_outside_use,
+        keep_work_days=keep_work_days,
+    )
+    asyncio.run(Agent(options).run())
+
+
+def install_torch(
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a torch that is already there.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the choice and install nothing.")] = False,
+) -> None:
+    """Install, beside Pooldeck, a torch that suits this machine's driver. POOLDECK_TORCH overrides the choice."""
+    from pooldeck.cli import torch_setup
+
+    torch_setup.install(replace, dry_run)

@@ -1,0 +1,100 @@
+"""`up` and `demo`. The server is another program, so that this package never imports Django."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from pooldeck import browser, lifetime
+from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS
+from pooldeck.cli import launching
+from pooldeck.cli.common import notify
+from pooldeck.client import config
+from pooldeck.client.api import Api
+from pooldeck.errors import PooldeckError
+
+DEFAULT_PORT = 8600
+# Some tens of products a second on one laptop core; the full size would take seconds for each.
+CPU_DEMO_DIM = 1024
+
+Host = Annotated[str, typer.Option(envvar="POOLDECK_HOST", help="0.0.0.0 lets other machines in.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, envvar="POOLDECK_PORT", help="0 takes a free one.")]
+NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the sign-in link.")]
+
+
+def up(
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    no_agent: Annotated[bool, typer.Option("--no-agent", help='Start no agent in pool "local".')] = False,
+    no_browser: NoBrowser = False,
+) -> None:
+    """Start the server, with an agent for this machine, and sign in."""
+    flags = ["--no-agent"] * no_agent + ["--no-browser"] * no_browser
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "pooldeck_server", host, str(port), *flags])
+
+
+def demo(
+    host: Host = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    seconds: Annotated[int, typer.Option(min=1, help="How long the benchmark runs.")] = DEFAULT_SECONDS,
+    no_browser: NoBrowser = False,
+    then_exit: Annotated[bool, typer.Option("--exit", help="Stop when the benchmark ends.")] = False,
+) -> None:
+    """Start the server, run the benchmark on this machine and open its live card."""
+    if importlib.util.find_spec("torch") is None:
+        raise PooldeckError(
+            "The demo needs torch. Run `pooldeck install-torch`, which picks a build for this machine."
+        )
+    with contextlib.ExitStack() as stack:
+        server, api = None, _running_server()
+        if api is None:
+            server = stack.enter_context(
+                lifetime.tied_child("pooldeck_server", [host, str(port), "--quiet"], {})
+            )
+            api = _wait_for(server)
+        run = launching.start_benchmark(api, pool="local", seconds=seconds, **_demo_size(api))
+        link = api.post("sign-in-links/", run=run["id"])["url"]
+        print(f"Pooldeck is running at {api.url}\nLive card, signed in (works once): {link}", flush=True)
+        if not no_browser:
+            browser.open_link(link)
+        run = launching.watch_benchmark(api, run)
+        if server is None or then_exit:
+            launching.conclude(run, as_json=False)
+        else:
+            notify(f"{launching.verdict(run)}\nThe dashboard stays up at {api.url}; Ctrl-C stops it.")
+            sys.exit(server.wait())
+
+
+def _running_server() -> Api | None:
+    try:
+        api = Api(config.read_sign_in(config.own_server_sign_in_path()))
+        api.get("me/")
+    except PooldeckError:
+        return None
+    return api
+
+
+def _wait_for(server: subprocess.Popen[bytes]) -> Api:
+    while (api := _running_server()) is None:
+        if server.poll() is not None:
+            sys.exit(1)  # It has said why.
+        time.sleep(0.1)
+    return api
+
+
+def _demo_size(api: Api) -> dict[str, int]:
+    for _ in range(10 * launching.JOIN_PATIENCE_SECONDS):
+        pools = [pool for pool in api.get("pools/", name="local")["results"] if pool["nodes_online"]]
+        if pools:
+            # Half of the cores are left for the server and the browser.
+            threads = max(1, int(pools[0]["capacity"]["total"]["cpus"]) // 2)
+            return {"dim": DEFAULT_DIM} if pools[0]["has_gpus"] else {"dim": CPU_DEMO_DIM, "threads": threads}
+        time.sleep(0.2)
+    raise PooldeckError(
+        'Pool "local" has no node online. Run `pooldeck agent --pool local`, or `up` without --no-agent.'
+    )

@@ -1,0 +1,164 @@
+"""The API's shapes as terminal tables. Cells are Text, so that users' words are never read as markup."""
+
+import shlex
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from pooldeck.protocol.units import format_bytes, format_duration, format_number
+
+Shape = dict[str, Any]
+STATE_STYLES = {
+    "running": "blue",
+    "completed": "green",
+    "failed": "red",
+    "lost": "yellow",
+    "paused": "yellow",
+}
+_RIGHT_ALIGNED = {
+    "Run",
+    "Duration",
+    "Last",
+    "Min",
+    "Max",
+    "Mean",
+    "Count",
+    "Squarings/s",
+    "TFLOP/s",
+    "Completed",
+}
+
+
+def console() -> Console:
+    # In a pipe, nothing is cut to fit a screen.
+    return Console() if Console().is_terminal else Console(width=400)
+
+
+def _table(headings: list[str], rows: Iterable[list[Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading in _RIGHT_ALIGNED else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text | ProgressBar) else Text(_words(cell)) for cell in row))
+    return table
+
+
+def _words(value: Any) -> str:
+    if value is None or value == "":
+        return "–"
+    return format_number(value) if isinstance(value, float) else str(value)
+
+
+def _state(item: Shape) -> Text:
+    return Text(item["state"], STATE_STYLES.get(item["state"], "dim"))
+
+
+def _duration(item: Shape) -> str:
+    return "" if item["duration_seconds"] is None else format_duration(item["duration_seconds"])
+
+
+def _local_time(timestamp: str) -> str:
+    return f"{datetime.fromisoformat(timestamp).astimezone():%Y-%m-%d %H:%M}"
+
+
+def runs(items: list[Shape]) -> Table:
+    return _table(
+        ["Run", "Flow", "State", "Pool", "Owner", "Created", "Duration"],
+        (
+            [
+                r["number"],
+                r["flow"],
+                _state(r),
+                r["pool"],
+                r["owner"],
+                _local_time(r["created_at"]),
+                _duration(r),
+            ]
+            for r in items
+        ),
+    )
+
+
+def run_details(run: Shape) -> Group:
+    facts = {
+        "Run": f"{run['number']} of {run['flow']}, in project {run['project']}",
+        "State": _state(run),
+        "Cause": run["cause"],
+        "Waiting": run["waiting_reason"],
+        "Command": shlex.join(run["command"]),
+        "Parameters": ", ".join(f"{name}={value}" for name, value in run["params"].items()),
+        "Owner": run["owner"],
+        "Pool": run["pool"],
+        "Duration": _duration(run),
+        "GPU-hours": run["gpu_hours"],
+        "Link": run["url"],
+    }
+    parts: list[RenderableType] = [
+        _table(["", ""], ([Text(name, "dim"), value] for name, value in facts.items() if value)),
+        "",
+        _table(["Task", "State", "Node", "GPUs", "Exit", "Duration"], map(_task_row, run["tasks"])),
+    ]
+    if run["summary"]:
+        columns = ["last", "min", "max", "mean", "count"]
+        rows = ([name, *(summary[column] for column in columns)] for name, summary in run["summary"].items())
+        parts += ["", _table(["Metric", *map(str.capitalize, columns)], rows)]
+    return Group(*parts)
+
+
+def _latest_attempt(task: Shape) -> Shape:
+    return task["attempts"][-1] if task["attempts"] else {"node": "", "gpus": [], "facts": {}, "metrics": {}}
+
+
+def _task_row(task: Shape) -> list[Any]:
+    attempt = _latest_attempt(task)
+    gpus = ", ".join(f"{gpu['index']} ({gpu['model']})" for gpu in attempt["gpus"])
+    exit_status = attempt.get("signal") or attempt.get("exit_code")
+    return [task["name"], _state(task), attempt["node"], gpus, exit_status, _duration(task)]
+
+
+def benchmark(run: Shape) -> Table:
+    headings = ["Task", "State", "Node", "Device", "Squarings/s", "TFLOP/s", "Completed", ""]
+    return _table(headings, (_benchmark_row(task, run) for task in run["tasks"]))
+
+
+def _benchmark_row(task: Shape, run: Shape) -> list[Any]:
+    attempt = _latest_attempt(task)
+    # At the end, the whole run's figures replace the last batch's.
+    figures = attempt["metrics"] | attempt["facts"]
+    device = figures.get("device_name", "")
+    if device and any(gpu["simulated"] for gpu in attempt["gpus"]):
+        device += " (simulated GPU)"
+    bar = ProgressBar(run["params"]["seconds"], figures.get("elapsed_seconds", 0), width=14)
+    rates = [figures.get("squarings_per_second"), figures.get("tflops")]
+    count = f"{figures['squarings']:,.0f}" if "squarings" in figures else None
+    progress = bar if task["state"] == "running" else Text()
+    return [task["name"], _state(task), attempt["node"], device, *rates, count, progress]
+
+
+def pools(items: list[Shape]) -> Table:
+    return _table(
+        ["Pool", "Nodes online", "GPUs free", "CPUs free", "Memory free", "Queued", ""], map(_pool_row, items)
+    )
+
+
+def _pool_row(pool: Shape) -> list[Any]:
+    total, free = pool["capacity"]["total"], pool["capacity"]["free"]
+    notes = {
+        "Has access to GPUs": pool["has_gpus"],
+        "Simulated GPUs": pool["has_simulated_gpus"],
+        "Not isolated": pool["shares_account"],
+    }
+    return [
+        pool["name"],
+        f"{pool['nodes_online']} of {pool['node_count']}",
+        f"{free['gpus']} of {total['gpus']}" if total["gpus"] else None,
+        f"{free['cpus']:g} of {total['cpus']:g}",
+        f"{format_bytes(free['memory_bytes'])} of {format_bytes(total['memory_bytes'])}",
+        pool["queued_jobs"],
+        Text(", ".join(note for note, holds in notes.items() if holds)),
+    ]

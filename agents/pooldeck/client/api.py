@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import http.client
+import json
+import shutil
+import socket
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from typing import IO, Any, Iterator
+from urllib.parse import urlencode, urlsplit
+
+from pooldeck.client.config import SignIn, is_loopback
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.records import Malformed, parse_object
+
+TIMEOUT_SECONDS = 60
+_GATEWAY_ERRORS = (502, 503, 504)
+
+
+class Unreachable(PooldeckError):
+    """No answer came from Pooldeck; the same request may work later."""
+
+
+class ApiError(PooldeckError):
+    def __init__(self, message: str, status: int, code: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class Api:
+    def __init__(self, sign_in: SignIn) -> None:
+        if not sign_in.url:
+            raise PooldeckError(
+                "Not signed in. Start a server with `pooldeck up`, or run `pooldeck login URL`."
+            )
+        if not sign_in.token:
+            raise PooldeckError(f"No token for {sign_in.url}. Run `pooldeck login {sign_in.url}`.")
+        if not (sign_in.token.isascii() and sign_in.token.isprintable()):
+            raise PooldeckError("That is not a Pooldeck token. Copy it again from Settings > Tokens.")
+        self.url = sign_in.url
+        self._token = sign_in.token
+        # A company's proxy cannot reach this machine's loopback.
+        proxies: dict[str, str] | None = {} if is_loopback(urlsplit(self.url).hostname or "") else None
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+
+    def get(self, path: str, **query: Any) -> dict[str, Any]:
+        given = {key: value for key, value in query.items() if value is not None}
+        return self._json(self._request("GET", f"{path}?{urlencode(given)}"))
+
+    def post(self, path: str, **content: Any) -> dict[str, Any]:
+        given = {key: value for key, value in content.items() if value is not None}
+        request = self._request("POST", path, json.dumps(given).encode())
+        request.add_header("Content-Type", "application/json")
+        return self._json(request)
+
+    def upload(self, path: str, file: IO[bytes], size_bytes: int) -> dict[str, Any]:
+        request = self._request("PUT", path, file)
+        request.add_header("Content-Type", "application/octet-stream")
+        request.add_header("Content-Length", str(size_bytes))
+        return self._json(request)
+
+    def download(self, path: str, file: IO[bytes]) -> None:
+        with self._open(self._request("GET", path)) as response:
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+
+    def _request(
+        self, method: str, path: str, data: bytes | IO[bytes] | None = None
+    ) -> urllib.request.Request:
+        request = urllib.request.Request(f"{self.url}/api/v1/{path}", data, method=method)
+        request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        return request
+
+    def _json(self, request: urllib.request.Request) -> dict[str, Any]:
+        with self._open(request) as response:
+            body = response.read()
+        try:
+            return parse_object(body)
+        except Malformed:
+            raise PooldeckError(
+                f"{self.url} does not answer like a Pooldeck server. Check the address."
+            ) from None
+
+    @contextmanager
+    def _open(self, request: urllib.request.Request) -> Iterator[http.client.HTTPResponse]:
+        try:
+            with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            raise self._explain(error) from None
+        except (urllib.error.URLError, ConnectionError, socket.timeout, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            cause = getattr(cause, "strerror", None) or cause
+            raise Unreachable(f"Cannot reach {self.url} ({cause}). Is `pooldeck up` running there?") from None
+
+    def _explain(self, error: urllib.error.HTTPError) -> PooldeckError:
+        if error.code in _GATEWAY_ERRORS:
+            return Unreachable(
+                f"{self.url} is not available ({error.code} {error.reason}). Try again shortly."
+            )
+        try:
+            content = parse_object(error.read())
+            return ApiError(str(content["detail"]), error.code, str(content.get("code", "")))
+        except (Malformed, KeyError):
+            return ApiError(
+                f"{self.url} answered {error.code} {error.reason}. Check the address.", error.code
+            )

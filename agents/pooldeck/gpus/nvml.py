@@ -1,0 +1,179 @@
+"""Finding and reading NVIDIA GPUs. Each field may fail alone, and is then None."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+import pynvml
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.messages import GpuInfo, GpuReading
+from pooldeck.protocol.units import counted, format_bytes
+
+# Drivers before 510 count their own reserve, some hundred MB, as used memory.
+IDLE_MEMORY_BYTES = limits.GIB
+# A card that draws a desktop holds this share of its memory with no one computing on it.
+DESKTOP_MEMORY_SHARE = 0.25
+
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A whole card, or one MIG instance of a card."""
+
+    info: GpuInfo
+    handle: Any
+    card_index: int
+    card_uuid: str
+    # "<GPU instance>/<compute instance>" for a MIG instance.
+    instance: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    devices: list[Device] = field(default_factory=list)
+    driver: str = ""
+    cuda: str = ""
+    error: str = ""
+    # With MIG on or a card unreachable, CUDA's numbering differs from ours.
+    indices_hold: bool = True
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def survey() -> Survey:
+    """List the machine's GPUs in PCI order. Without a driver that is none, and no error."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER:
+            return Survey()
+        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            return Survey(error="The NVIDIA driver and its library differ in version. Reboot the node.")
+        return Survey(error=f"NVML did not start ({error}). Check nvidia-smi on the node.")
+
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    cards = [(handle, _ask(pynvml.nvmlDeviceGetUUID, handle)) for handle in handles if handle is not None]
+    cards = sorted((card for card in cards if card[1]), key=lambda card: _pci_address(card[0]))
+    devices: list[Device] = []
+    indices_hold = len(cards) == count
+    for card_index, (card, card_uuid) in enumerate(cards):
+        mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
+        partitioned = mig_mode is not None and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        indices_hold = indices_hold and not partitioned
+        for handle, instance in _mig_instances(card) if partitioned else [(card, "")]:
+            uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
+            if uuid:
+                info = _describe(handle, card, uuid, len(devices))
+                devices.append(Device(info, handle, card_index, card_uuid, instance))
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Survey(
+        devices,
+        driver=_ask(pynvml.nvmlSystemGetDriverVersion) or "",
+        cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
+        error="" if len(cards) == count else _unreachable(count - len(cards)),
+        indices_hold=indices_hold,
+    )
+
+
+def _unreachable(count: int) -> str:
+    return f"The driver cannot reach {counted(count, 'GPU')}. Check nvidia-smi and dmesg on the node."
+
+
+def _pci_address(card: Any) -> tuple[int, int, int]:
+    pci = _ask(pynvml.nvmlDeviceGetPciInfo, card)
+    return (pci.domain, pci.bus, pci.device) if pci else (0, 0, 0)
+
+
+def _mig_instances(card: Any) -> list[tuple[Any, str]]:
+    instances = []
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
+        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)
+        if handle is not None:
+            gpu_instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute_instance = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            instances.append((handle, f"{gpu_instance}/{compute_instance}"))
+    return instances
+
+
+def _describe(handle: Any, card: Any, uuid: str, index: int) -> GpuInfo:
+    memory = _memory(handle)
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, card)
+    return GpuInfo(
+        uuid=uuid,
+        index=index,
+        model=_ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        memory_bytes=memory.total if memory else None,
+        capability="{}.{}".format(*capability) if capability else "",
+        power_limit_watts=_watts(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
+    )
+
+
+def _memory(handle: Any) -> Any:
+    # Version 2 (driver 510 on) leaves the driver's reserve out of `used`, as nvidia-smi does.
+    query = pynvml.nvmlDeviceGetMemoryInfo
+    return _ask(query, handle, pynvml.nvmlMemory_v2) or _ask(query, handle)
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _temperature(handle: Any) -> int | None:
+    # Old drivers have only the first call, and NVIDIA removes it with CUDA 14.
+    celsius = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    if celsius is None:
+        return _ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU)
+    return celsius
+
+
+def _throttle_reasons(handle: Any) -> int | None:
+    # Driver 535 renamed the call.
+    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
+
+
+def read(device: Device) -> GpuReading:
+    handle = device.handle
+    utilization = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _memory(handle)
+    return GpuReading(
+        utilization_percent=utilization.gpu if utilization else None,
+        memory_used_bytes=memory.used if memory else None,
+        power_watts=_watts(_ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        temperature_celsius=_temperature(handle),
+        clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        throttle_reasons=_throttle_reasons(handle),
+    )
+
+
+def occupation(device: Device, reading: GpuReading) -> str:
+    """Say what holds the GPU, or nothing if it is free.
+
+    The driver's process ids are only counted: in a container they belong to another namespace.
+    """
+    drawing = _process_ids(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device)
+    computing = len(_process_ids(pynvml.nvmlDeviceGetComputeRunningProcesses, device) - drawing)
+    desktop_bytes = (device.info.memory_bytes or 0) * DESKTOP_MEMORY_SHARE if drawing else 0
+    used_bytes = reading.memory_used_bytes or 0
+    if not computing and used_bytes <= max(IDLE_MEMORY_BYTES, desktop_bytes):
+        return ""
+    processes = f"{computing} process{'' if computing == 1 else 'es'}" if computing else ""
+    return ", ".join(filter(None, [processes, format_bytes(used_bytes) if used_bytes else ""]))
+
+
+def _process_ids(query: Callable[..., Any], device: Device) -> set[int]:
+    return {process.pid for process in _ask(query, device.handle) or []}
+
+
+def release() -> None:
+    """Balance one `survey`; NVML looks for devices again only after its last user has left."""
+    _ask(pynvml.nvmlShutdown)

@@ -1,0 +1,229 @@
+"""A batch of one attempt's records: a JSON header, then packed little-endian arrays.
+
+Times are milliseconds since the attempt started, on the monotonic clock, so that a node's
+wrong or jumping wall clock cannot bend them.
+"""
+
+import dataclasses
+import json
+import struct
+import uuid
+from array import array
+from dataclasses import dataclass, field
+from typing import Container, Dict, List, Optional, Tuple, Union
+
+from pooldeck.protocol import VERSION, limits
+from pooldeck.protocol.records import Malformed, load, parse_object, storable
+
+STREAMS = ("stdout", "stderr")
+Facts = Dict[str, Union[str, float, int, bool, None]]
+
+_ENVELOPE = struct.Struct("<4s16sQQ")
+_MAGIC = b"PDKB"
+_HEADER_LENGTH = struct.Struct("<I")
+_POINT_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """Whose batch this is. It stands outside the body so that a broken body can be answered."""
+
+    attempt: str
+    seq: int
+    # The number sent just before on this connection, or 0 when the sender holds nothing earlier.
+    previous: int
+
+    def wrap(self, body: bytes) -> bytes:
+        return _ENVELOPE.pack(_MAGIC, uuid.UUID(self.attempt).bytes, self.seq, self.previous) + body
+
+
+def unwrap(message: bytes) -> Tuple[Envelope, bytes]:
+    if len(message) < _ENVELOPE.size or not message.startswith(_MAGIC):
+        raise Malformed("the batch has no envelope")
+    _, attempt, seq, previous = _ENVELOPE.unpack_from(message)
+    if not previous < seq <= limits.INTEGER:
+        raise Malformed("the batch's number is out of range")
+    return Envelope(str(uuid.UUID(bytes=attempt)), seq, previous), message[_ENVELOPE.size :]
+
+
+@dataclass(frozen=True)
+class Started:
+    wall_time: float
+    work_dir: str = ""
+    account: str = ""
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: str
+    elapsed_seconds: float = 0.0
+    exit_code: Optional[int] = None
+    signal: str = ""
+    message: str = ""
+    stderr_tail: str = ""
+
+
+@dataclass
+class Column:
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    times_ms: "array[int]" = field(default_factory=lambda: array("q"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def append(self, step: int, time_ms: int, value: float) -> None:
+        self.steps.append(step)
+        self.times_ms.append(time_ms)
+        self.values.append(value)
+
+
+@dataclass
+class Lines:
+    times_ms: "array[int]" = field(default_factory=lambda: array("q"))
+    streams: bytearray = field(default_factory=bytearray)
+    texts: List[str] = field(default_factory=list)
+
+
+@dataclass
+class Batch:
+    metrics: Dict[str, Column] = field(default_factory=dict)
+    readings: Dict[str, Column] = field(default_factory=dict)
+    lines: Lines = field(default_factory=Lines)
+    # By stream, the text after the last newline, such as a progress bar. It replaces the one before.
+    open_lines: Dict[str, str] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
+    dropped: int = 0
+    started: Optional[Started] = None
+    ended: Optional[Ended] = None
+
+    def record_count(self) -> int:
+        columns = (*self.metrics.values(), *self.readings.values())
+        return len(self.lines.texts) + sum(len(column.values) for column in columns)
+
+
+@dataclass(frozen=True)
+class _Header:
+    version: int
+    metrics: Dict[str, int] = field(default_factory=dict)
+    readings: Dict[str, int] = field(default_factory=dict)
+    lines: int = 0
+    open_lines: Dict[str, str] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)
+    dropped: int = 0
+    started: Optional[Started] = None
+    ended: Optional[Ended] = None
+
+
+def encode(batch: Batch) -> bytes:
+    header = _Header(
+        VERSION,
+        {name: len(column.values) for name, column in batch.metrics.items()},
+        {name: len(column.values) for name, column in batch.readings.items()},
+        len(batch.lines.texts),
+        batch.open_lines,
+        batch.facts,
+        batch.dropped,
+        batch.started,
+        batch.ended,
+    )
+    present = {key: value for key, value in vars(header).items() if value}
+    head = json.dumps(present, separators=(",", ":"), default=dataclasses.asdict).encode()
+    parts = [_HEADER_LENGTH.pack(len(head)), head]
+    for column in (*batch.metrics.values(), *batch.readings.values()):
+        parts += [column.steps.tobytes(), column.times_ms.tobytes(), column.values.tobytes()]
+    lines = batch.lines
+    parts += [lines.times_ms.tobytes(), bytes(lines.streams), "\n".join(lines.texts).encode()]
+    return b"".join(parts)
+
+
+def decode(body: bytes) -> Batch:
+    """Read a body from the network, checking all of it."""
+    if len(body) > limits.BATCH_BYTES:
+        raise Malformed(f"the batch is larger than {limits.BATCH_BYTES // limits.MIB} MB")
+    head, arrays = _split(body)
+    header = load(_Header, parse_object(head))
+    _check_header(header, len(arrays))
+    metrics, arrays = _take_columns(header.metrics, arrays)
+    readings, arrays = _take_columns(header.readings, arrays)
+    lines = _take_lines(header.lines, arrays)
+    for column in (*metrics.values(), *readings.values()):
+        _check_range(column.steps, -limits.INTEGER, limits.INTEGER, "step")
+        _check_range(column.times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
+    _check_range(lines.times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
+    return Batch(
+        metrics,
+        readings,
+        lines,
+        header.open_lines,
+        header.facts,
+        header.dropped,
+        header.started,
+        header.ended,
+    )
+
+
+def decode_stored(body: bytes, only: Optional[Container[str]] = None) -> Batch:
+    """Read the points and lines of a body that was checked before; `only` picks series by name."""
+    head, arrays = _split(body)
+    header = json.loads(head)
+    metrics, arrays = _take_columns(header.get("metrics", {}), arrays, only)
+    readings, arrays = _take_columns(header.get("readings", {}), arrays, only)
+    return Batch(metrics, readings, _take_lines(header.get("lines", 0), arrays))
+
+
+def _split(body: bytes) -> Tuple[bytes, memoryview]:
+    start = _HEADER_LENGTH.size
+    end = start + int.from_bytes(body[:start], "little")
+    if end > len(body):
+        raise Malformed("the batch ends inside its header")
+    return body[start:end], memoryview(body)[end:]
+
+
+def _check_header(header: _Header, array_bytes: int) -> None:
+    if not 1 <= header.version <= VERSION:
+        raise Malformed(f"the batch has version {header.version}; this server reads up to {VERSION}")
+    series = [*header.metrics.items(), *header.readings.items()]
+    if any(not 0 < len(name) <= limits.METRIC_NAME_CHARS for name, _ in series):
+        raise Malformed(f"a series name is empty or longer than {limits.METRIC_NAME_CHARS} characters")
+    if any(count < 1 for _, count in series) or header.lines < 0 or header.dropped < 0:
+        raise Malformed("a count is out of range")
+    if sum(count for _, count in series) * _POINT_BYTES + header.lines * 9 > array_bytes:
+        raise Malformed("the batch is shorter than its header says")
+    if any(
+        name not in STREAMS or len(text) > limits.LOG_LINE_CHARS for name, text in header.open_lines.items()
+    ):
+        raise Malformed("an open line is too long or on an unknown stream")
+    if len(json.dumps(header.facts)) > limits.FACTS_BYTES:
+        raise Malformed(f"the facts are larger than {limits.FACTS_BYTES} bytes")
+    if header.ended and not 0 <= header.ended.elapsed_seconds <= limits.ELAPSED_SECONDS:
+        raise Malformed("the attempt's duration is out of range")
+
+
+def _check_range(numbers: "array[int]", lowest: int, highest: int, what: str) -> None:
+    if numbers and not (lowest <= min(numbers) and max(numbers) <= highest):
+        raise Malformed(f"a {what} is out of range")
+
+
+def _take_columns(
+    counts: Dict[str, int], arrays: memoryview, only: Optional[Container[str]] = None
+) -> Tuple[Dict[str, Column], memoryview]:
+    columns, start = {}, 0
+    for name, count in counts.items():
+        size = count * 8
+        if only is None or name in only:
+            columns[name] = column = Column()
+            column.steps.frombytes(arrays[start : start + size])
+            column.times_ms.frombytes(arrays[start + size : start + 2 * size])
+            column.values.frombytes(arrays[start + 2 * size : start + 3 * size])
+        start += 3 * size
+    return columns, arrays[start:]
+
+
+def _take_lines(count: int, arrays: memoryview) -> Lines:
+    lines = Lines(streams=bytearray(arrays[count * 8 : count * 9]))
+    lines.times_ms.frombytes(arrays[: count * 8])
+    text = storable(str(arrays[count * 9 :], "utf-8", "replace"))
+    lines.texts = text.split("\n") if count or text else []
+    if len(lines.texts) != count or max(lines.streams, default=0) >= len(STREAMS):
+        raise Malformed("the log lines do not match the header")
+    if max(map(len, lines.texts), default=0) > limits.LOG_LINE_CHARS:
+        raise Malformed(f"a log line is longer than {limits.LOG_LINE_CHARS} characters")
+    return lines

@@ -1,0 +1,125 @@
+"""The JSON messages on an agent's websocket. Batches travel beside them as binary messages."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Dict, List, Optional, Union
+
+from pooldeck.protocol.records import load, parse_object
+
+SOCKET_PATH = "ws/agent/"
+# The server will refuse this agent however often it returns; the close frame says why.
+CLOSE_REFUSED = 4403
+# Stands, as a command's first word, for the node's task interpreter.
+TASK_PYTHON = "{python}"
+ATTEMPT_VARIABLE = "POOLDECK_ATTEMPT_ID"
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    uuid: str
+    index: int
+    model: str
+    memory_bytes: Optional[int] = None
+    capability: str = ""
+    power_limit_watts: Optional[float] = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    """None means that the card does not offer the reading, which is not the same as 0."""
+
+    utilization_percent: Optional[float] = None
+    memory_used_bytes: Optional[float] = None
+    power_watts: Optional[float] = None
+    temperature_celsius: Optional[float] = None
+    clock_mhz: Optional[float] = None
+    throttle_reasons: Optional[float] = None
+
+    def series(self, index: int) -> Dict[str, float]:
+        return {f"gpu/{index}/{name}": value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The agent's first message, sent again whenever its hardware changes."""
+
+    protocol: int
+    agent_version: str
+    hostname: str
+    os: str
+    platform: str
+    cpus: int
+    memory_bytes: int
+    glibc: str = ""
+    python: str = ""
+    driver: str = ""
+    cuda: str = ""
+    gpus: List[GpuInfo] = field(default_factory=list)
+    gpu_error: str = ""
+    isolated: bool = False
+
+
+@dataclass(frozen=True)
+class Status:
+    """The heartbeat, once a second."""
+
+    wall_time: float
+    cpu_percent: Optional[float] = None
+    memory_used_bytes: Optional[float] = None
+    gpus: Dict[str, GpuReading] = field(default_factory=dict)
+    # By UUID, what occupies a GPU. Only the server knows whether that is one of its tasks.
+    occupied: Dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Missing:
+    """The agent does not hold this attempt and will not start it."""
+
+    attempt: str
+    start_failure: str = ""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    attempt: str
+    command: List[str]
+    env: Dict[str, str] = field(default_factory=dict)
+    gpus: List[str] = field(default_factory=list)
+    code_sha256: str = ""
+    unix_account: str = ""
+    grace_seconds: float = 30.0
+    started: bool = False
+    stop: bool = False
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Every attempt that the node should hold. The agent stops any other."""
+
+    assignments: List[Assignment]
+
+
+@dataclass(frozen=True)
+class Ack:
+    """The batch is dealt with for good: stored, or with `rejected` set, never to be stored."""
+
+    attempt: str
+    seq: int
+    rejected: str = ""
+
+
+Message = Union[Hello, Status, Missing, Wanted, Ack]
+_KINDS = {kind.__name__.lower(): kind for kind in (Hello, Status, Missing, Wanted, Ack)}
+
+
+def dumps(message: Message) -> str:
+    return json.dumps({"type": type(message).__name__.lower(), **dataclasses.asdict(message)})
+
+
+def loads(text: str) -> Optional[Message]:
+    """Return None for a type that a later version added."""
+    content = parse_object(text)
+    kind = _KINDS.get(str(content.get("type")))
+    return load(kind, content) if kind else None  # type: ignore[return-value]

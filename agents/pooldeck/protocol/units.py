@@ -1,0 +1,40 @@
+"""Quantities as people read and type them. A GB is 1024³ bytes, as on a GPU's box."""
+
+import re
+
+from pooldeck.errors import PooldeckError
+
+_UNITS = ("B", "KB", "MB", "GB", "TB", "PB")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?)\s*([KMGT])(?:i?B?)", re.IGNORECASE)
+
+
+def format_bytes(size: float) -> str:
+    power = 0
+    while size >= 1024 and power < len(_UNITS) - 1:
+        size /= 1024
+        power += 1
+    return f"{round(size, 1 if size < 100 else 0):g} {_UNITS[power]}"
+
+
+def parse_bytes(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise PooldeckError(f"{text!r} is not a size. Give a number and a unit, such as 512MB or 16GB.")
+    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2].upper()) + 1))
+
+
+def format_duration(seconds: float) -> str:
+    minutes, second = divmod(max(0, int(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+def format_number(value: float) -> str:
+    """About four significant digits, without an exponent in the everyday range."""
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{format_number(count)} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,69 @@
+"""Says why a task ended."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from pathlib import Path
+from typing import Iterable
+
+from pooldeck.protocol.batch import Ended
+
+TAIL_LINES = 60
+TAIL_CHARS = 16_000
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# torch.distributed puts "[rank0]: " in front.
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt)(?::.*)?)")
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory since boot; 0 where it does not say."""
+    vmstat = Path("/proc/vmstat")
+    found = re.search(r"^oom_kill (\d+)", vmstat.read_text(), re.MULTILINE) if vmstat.exists() else None
+    return int(found[1]) if found else 0
+
+
+def not_started(command: list[str], error: Exception) -> Ended:
+    if isinstance(error, FileNotFoundError):
+        advice = "it is not on the node's PATH or in the uploaded folder"
+    elif isinstance(error, PermissionError):
+        advice = "permission denied. Make it executable, or start it through its interpreter"
+    else:
+        advice = str(error)
+    return Ended("start_failed", message=f"Could not start {command[0][:200]!r}: {advice}.")
+
+
+def describe(
+    status: int,
+    elapsed_seconds: float,
+    *,
+    stopped: bool,
+    memory_ran_out: bool,
+    stderr: Iterable[str],
+    reported_failure: str,
+) -> Ended:
+    code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else None
+    signal_name = _signal_name(os.WTERMSIG(status)) if code is None else ""
+    if stopped or code == 0:
+        return Ended("cancelled" if stopped else "exited", elapsed_seconds, code, signal_name)
+
+    tail = [_ANSI.sub("", line) for line in stderr]
+    # A shell reports its child's SIGKILL as 137.
+    if memory_ran_out and (signal_name == "SIGKILL" or code == 137):
+        reason = "out_of_memory"
+        message = "Out of memory: the kernel killed the task. Use less, or a node with more."
+    elif code is None:
+        reason, message = "signalled", f"Killed by {signal_name}."
+    else:
+        reason, message = "exited", reported_failure or _last_exception(tail) or f"Exited with code {code}."
+    stderr_tail = "" if reported_failure else "\n".join(tail)[-TAIL_CHARS:]
+    return Ended(reason, elapsed_seconds, code, signal_name, message[:1000], stderr_tail)
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _last_exception(lines: list[str]) -> str:
+    return next((found[1] for found in map(_EXCEPTION.fullmatch, reversed(lines)) if found), "")

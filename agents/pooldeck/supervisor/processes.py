@@ -1,0 +1,105 @@
+"""Every process that a task has started, however it detached itself."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LINUX = sys.platform.startswith("linux")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    group: int
+    cpu_seconds: float
+    resident_bytes: int
+    zombie: bool
+
+
+def adopt_orphans() -> None:
+    """Have the kernel make this process the parent of its descendants' orphans. Linux only."""
+    if _LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def send(processes: list[Process], signal_number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, signal_number)
+
+
+class ProcessTree:
+    def __init__(self, launcher_pid: int) -> None:
+        self._launcher_pid = launcher_pid
+        self._strangers: set[int] = set()
+
+    def members(self) -> list[Process]:
+        return self._select(read_proc(_all_pids()) if _LINUX else read_ps())
+
+    def sample_members(self) -> list[Process]:
+        """As `members`, but skips processes already found to be others', of which a node has thousands."""
+        if not _LINUX:
+            return self.members()
+        pids = _all_pids()
+        members = self._select(read_proc(pids - self._strangers))
+        self._strangers = pids - {process.pid for process in members}
+        return members
+
+    def _select(self, table: list[Process]) -> list[Process]:
+        children = defaultdict(list)
+        for process in table:
+            children[process.parent].append(process)
+        # Without adoption, the launcher's process group is the only trace of an orphan.
+        unvisited = children[os.getpid()] if _LINUX else [p for p in table if p.group == self._launcher_pid]
+        found = {}
+        while unvisited:
+            process = unvisited.pop()
+            found[process.pid] = process
+            unvisited += children.pop(process.pid, [])
+        return list(found.values())
+
+
+def _all_pids() -> set[int]:
+    return {int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit()}
+
+
+def read_proc(pids: set[int]) -> list[Process]:
+    ticks, page_bytes = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+    table = []
+    for pid in pids:
+        try:
+            # The name, in brackets, may itself hold spaces and brackets.
+            stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            continue
+        if stat:
+            # Its own time and that of the children it has reaped.
+            cpu_seconds = sum(map(int, stat[11:15])) / ticks
+            resident_bytes = int(stat[21]) * page_bytes
+            table.append(
+                Process(pid, int(stat[1]), int(stat[2]), cpu_seconds, resident_bytes, stat[0] == b"Z")
+            )
+    return table
+
+
+def read_ps() -> list[Process]:
+    command = ["ps", "-A", "-o", "pid=,ppid=,pgid=,time=,rss=,state="]
+    table = []
+    for row in subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines():
+        pid, parent, group, cpu_time, resident_kb, state = row.split()
+        days, _, clock = cpu_time.rpartition("-")
+        seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(clock.split(":"))))
+        seconds += int(days or 0) * 86400
+        table.append(
+            Process(int(pid), int(parent), int(group), seconds, int(resident_kb) * 1024, "Z" in state)
+        )
+    return table

@@ -1,0 +1,56 @@
+"""Reads the task's CPU, memory and own GPUs each second, in threads, since a driver call can hang."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Callable, Dict, Iterator
+
+from pooldeck.supervisor.processes import ProcessTree
+
+INTERVAL_SECONDS = 1.0
+Readings = Dict[str, float]
+
+
+def start(tree: ProcessTree, gpu_uuids: list[str], deliver: Callable[[int, Readings], None]) -> None:
+    sources = [_process_readings(tree), *([_gpu_readings(gpu_uuids)] if gpu_uuids else [])]
+    origin = time.monotonic()
+    for source in sources:
+        threading.Thread(target=_repeat, args=(source, origin, deliver), daemon=True).start()
+
+
+def _repeat(source: Iterator[Readings], origin: float, deliver: Callable[[int, Readings], None]) -> None:
+    for readings in source:
+        tick = int((time.monotonic() - origin) / INTERVAL_SECONDS)
+        if readings:
+            deliver(tick, readings)
+        time.sleep(max(0.0, origin + (tick + 1) * INTERVAL_SECONDS - time.monotonic()))
+
+
+def _process_readings(tree: ProcessTree) -> Iterator[Readings]:
+    last_time, last_cpu_seconds = time.monotonic(), 0.0
+    yield {}  # A rate needs an interval.
+    while True:
+        members, now, own = tree.sample_members(), time.monotonic(), os.times()
+        cpu_seconds = (
+            sum(process.cpu_seconds for process in members) + own.children_user + own.children_system
+        )
+        cpu_percent = 100 * max(0.0, cpu_seconds - last_cpu_seconds) / (now - last_time)
+        last_time, last_cpu_seconds = now, cpu_seconds
+        memory_bytes = sum(process.resident_bytes for process in members)
+        yield (
+            {"cpu_percent": round(cpu_percent, 1), "memory_used_bytes": memory_bytes} if memory_bytes else {}
+        )
+
+
+def _gpu_readings(uuids: list[str]) -> Iterator[Readings]:
+    # Imported here, so that a task neither waits for it nor pays for it without a GPU.
+    from pooldeck.gpus import nvml
+
+    own = [device for device in nvml.survey().devices if device.info.uuid in uuids]
+    while True:
+        readings: Readings = {}
+        for device in own:
+            readings.update(nvml.read(device).series(device.info.index))
+        yield readings

@@ -1,0 +1,191 @@
+"""The supervisor's loop: start the task, record it, and leave none of its processes behind."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections import deque
+from typing import IO
+
+from pooldeck.protocol.batch import Ended, Started
+from pooldeck.sdk.channel import SOCKET_VARIABLE
+from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor.folder import Account, AttemptFolder
+from pooldeck.supervisor.inbox import Inbox
+from pooldeck.supervisor.lines import LineAssembler
+from pooldeck.supervisor.recorder import Recorder
+
+# How long the processes that a finished task left behind get between SIGTERM and SIGKILL.
+LEFTOVER_SECONDS = 3.0
+SWEEP_SECONDS = 0.05
+
+
+class Supervisor:
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._folder = folder
+        self._launch = folder.read_launch()
+        self._selector = selectors.DefaultSelector()
+        self._recorder = Recorder(folder)
+        self._inbox = Inbox(self._selector, self._recorder, self._launch.account)
+        self._assemblers = {"stdout": LineAssembler(), "stderr": LineAssembler()}
+        self._stderr_tail: deque[str] = deque(maxlen=outcome.TAIL_LINES)
+        self._samples: deque[tuple[int, sampler.Readings]] = deque(maxlen=1000)
+        self._oom_kills = deque([outcome.oom_kills()], maxlen=10)
+        self._terminated: set[int] = set()
+        self._kill_at = math.inf
+        self._stop_signalled = False
+        self._stopped = False
+        self._exit: tuple[int, float] | None = None
+        self._wake_reader, self._wake_writer = os.pipe()
+
+    def run(self) -> None:
+        self._listen_for_signals()
+        self._folder.write_pid()
+        try:
+            ended = Ended("cancelled") if self._folder.stop_requested() else self._run_task()
+        finally:
+            self._inbox.close()
+        self._recorder.end(ended)
+
+    def _listen_for_signals(self) -> None:
+        os.set_blocking(self._wake_writer, False)
+        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_signalled", True))
+        # An agent started with `&` or nohup hands these down ignored, and the task would inherit that.
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, lambda *_: None)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ, self._on_wake)
+
+    def _run_task(self) -> Ended:
+        launch = self._launch
+        processes.adopt_orphans()
+        try:
+            launcher = subprocess.Popen(
+                launch.command,
+                cwd=launch.work_dir,
+                env={**launch.env, SOCKET_VARIABLE: self._inbox.path},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=functools.partial(_become, launch.account) if launch.account else None,
+            )
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            return outcome.not_started(launch.command, error)
+        self._recorder.start(
+            Started(time.time(), launch.work_dir, launch.account.name if launch.account else "")
+        )
+        for stream, pipe in (("stdout", launcher.stdout), ("stderr", launcher.stderr)):
+            assert pipe is not None
+            self._selector.register(
+                pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe)
+            )
+        tree = processes.ProcessTree(launcher.pid)
+        sampler.start(tree, launch.gpus, self._on_sample)
+
+        self._follow(launcher.pid, tree)
+        self._drain()
+        assert self._exit is not None
+        return outcome.describe(
+            *self._exit,
+            stopped=self._stopped,
+            memory_ran_out=outcome.oom_kills() > self._oom_kills[0],
+            stderr=self._stderr_tail,
+            reported_failure=str(self._inbox.facts.get("failure") or ""),
+        )
+
+    def _follow(self, launcher_pid: int, tree: processes.ProcessTree) -> None:
+        next_sweep = math.inf
+        while True:
+            self._reap(launcher_pid)
+            now = time.monotonic()
+            if self._kill_at == math.inf and (self._exit or self._stop_signalled):
+                # A SIGTERM that the agent did not ask for, as at shutdown, is no cancellation.
+                self._stopped = not self._exit and self._folder.stop_requested()
+                self._kill_at = now + (LEFTOVER_SECONDS if self._exit else self._launch.grace_seconds)
+                next_sweep = now
+            if now >= next_sweep:
+                if not self._sweep(tree) and self._exit:
+                    return
+                next_sweep = now + SWEEP_SECONDS
+            if now >= self._recorder.flush_due:
+                self._recorder.flush()
+            self._serve(min(1.0, min(next_sweep, self._recorder.flush_due) - now))
+
+    def _serve(self, timeout_seconds: float) -> bool:
+        ready = self._selector.select(timeout_seconds)
+        for key, _ in ready:
+            key.data()
+        return any(key.fd != self._wake_reader for key, _ in ready)
+
+    def _reap(self, launcher_pid: int) -> None:
+        with contextlib.suppress(ChildProcessError):
+            for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                if pid == launcher_pid:
+                    self._exit = (status, self._recorder.elapsed_seconds)
+
+    def _sweep(self, tree: processes.ProcessTree) -> bool:
+        """Signal what is left of the task; return whether anything is."""
+        members = tree.members()
+        if time.monotonic() >= self._kill_at:
+            processes.send(members, signal.SIGKILL)
+        else:
+            # Only processes whose parent is gone: a trainer needs its loaders for its last save.
+            parents = {process.pid for process in members if not process.zombie}
+            tops = [p for p in members if p.parent not in parents and p.pid not in self._terminated]
+            processes.send(tops, signal.SIGTERM)
+            self._terminated.update(process.pid for process in tops)
+        return bool(members)
+
+    def _drain(self) -> None:
+        # Bounded, in case a process outside the task was handed one of its pipes.
+        deadline = time.monotonic() + LEFTOVER_SECONDS
+        while self._serve(0) and time.monotonic() < deadline:
+            pass
+        for stream, assembler in self._assemblers.items():
+            self._record_lines(stream, assembler.finish())
+            self._recorder.set_open_line(stream, "")
+
+    def _on_output(self, stream: str, pipe: IO[bytes]) -> None:
+        data = os.read(pipe.fileno(), 64 * 1024)
+        if not data:
+            self._selector.unregister(pipe)
+            return
+        assembler = self._assemblers[stream]
+        before = assembler.open_line
+        lines = assembler.feed(data)
+        if assembler.open_line != before:
+            self._recorder.set_open_line(stream, assembler.open_line)
+        self._record_lines(stream, lines)
+
+    def _record_lines(self, stream: str, lines: list[str]) -> None:
+        if lines:
+            self._recorder.add_lines(stream, lines)
+        if stream == "stderr":
+            self._stderr_tail.extend(lines)
+
+    def _on_sample(self, tick: int, readings: sampler.Readings) -> None:
+        """Called from a sampler's thread."""
+        self._samples.append((tick, readings))
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wake_writer, b".")
+
+    def _on_wake(self) -> None:
+        os.read(self._wake_reader, 4096)
+        while self._samples:
+            self._recorder.add_readings(*self._samples.popleft())
+            # Only a kill in the last seconds can be this task's.
+            self._oom_kills.append(outcome.oom_kills())
+
+
+def _become(account: Account) -> None:
+    os.setgroups(account.groups)
+    os.setgid(account.gid)
+    os.setuid(account.uid)
