@@ -10,10 +10,11 @@ def main() -> None:
     try:
         from django.core.management import execute_from_command_line
 
-        import pooldeck_server  # noqa: F401
+        from pooldeck.errors import exit_with_one_line
     except ImportError:
         sys.exit("Pooldeck is not installed in this Python. Run: scripts/setup && . .venv/bin/activate")
-    execute_from_command_line(sys.argv)
+    with exit_with_one_line():
+        execute_from_command_line(sys.argv)
 
 
 if __name__ == "__main__":

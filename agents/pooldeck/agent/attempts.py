@@ -51,9 +51,7 @@ class Attempts:
             if not self._should_run(attempt):
                 held.stop()
         for attempt, assignment in self._wanted.items():
-            if self._should_run(attempt) and not (
-                assignment.started or attempt in self or attempt in self._over
-            ):
+            if self._should_run(attempt) and not (assignment.started or attempt in self or attempt in self._over):
                 self._starting[attempt] = asyncio.create_task(self._start(assignment, api))
         self.changed.set()
 
@@ -114,9 +112,7 @@ class Attempts:
         except (PooldeckError, OSError) as error:
             shutil.rmtree(folder.path, ignore_errors=True)
             own_words = isinstance(error, PooldeckError)
-            self._over[attempt] = (
-                str(error) if own_words else f"The node could not prepare the task: {error}."
-            )
+            self._over[attempt] = str(error) if own_words else f"The node could not prepare the task: {error}."
             log.warning("Attempt %s did not start. %s", attempt, self._over[attempt])
         finally:
             del self._starting[attempt]

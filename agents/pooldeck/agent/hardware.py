@@ -67,15 +67,11 @@ class Hardware:
         if self._devices or self.survey.error:
             if self._sampling is None or self._sampling.done():
                 self._sampling = _in_thread(self._sample)
-            done, _ = await asyncio.wait(
-                [asyncio.wrap_future(self._sampling)], timeout=DRIVER_PATIENCE_SECONDS
-            )
+            done, _ = await asyncio.wait([asyncio.wrap_future(self._sampling)], timeout=DRIVER_PATIENCE_SECONDS)
             if done:
                 readings, self._occupied = done.pop().result()
         memory = psutil.virtual_memory()
-        return Status(
-            time.time(), psutil.cpu_percent(), memory.total - memory.available, readings, self._occupied
-        )
+        return Status(time.time(), psutil.cpu_percent(), memory.total - memory.available, readings, self._occupied)
 
     def task_variables(self, gpu_uuids: list[str]) -> dict[str, str]:
         if not self._options.simulated_gpus and not set(gpu_uuids) <= {d.info.uuid for d in self._devices}:
@@ -102,9 +98,7 @@ class Hardware:
         slot = GpuInfo("", 0, "Simulated GPU", SIMULATED_MEMORY_BYTES, simulated=True)
         node = f"{self._options.pool}/{self._options.name}"
         return [
-            dataclasses.replace(
-                slot, uuid=f"SIM-{uuid.uuid5(uuid.NAMESPACE_OID, f'{node}/{index}')}", index=index
-            )
+            dataclasses.replace(slot, uuid=f"SIM-{uuid.uuid5(uuid.NAMESPACE_OID, f'{node}/{index}')}", index=index)
             for index in range(self._options.simulated_gpus)
         ]
 
@@ -142,6 +136,4 @@ def _python_version(python: str) -> str:
         command = [python, "-c", "import platform; print(platform.python_version())"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
     except (OSError, subprocess.SubprocessError):
-        raise PooldeckError(
-            f"--python {python} does not run. Give the path of a Python interpreter."
-        ) from None
+        raise PooldeckError(f"--python {python} does not run. Give the path of a Python interpreter.") from None

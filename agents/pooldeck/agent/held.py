@@ -42,9 +42,7 @@ class HeldAttempt:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
 
-    async def ship(
-        self, send: Callable[[bytes], Awaitable[None]], before_exit: Callable[[], Awaitable[None]]
-    ) -> None:
+    async def ship(self, send: Callable[[bytes], Awaitable[None]], before_exit: Callable[[], Awaitable[None]]) -> None:
         """Send the spool over one connection, from the first batch not known to be stored."""
         reader, previous = spool.SpoolReader(self.folder.path, self._acked_seq), 0
         self._in_flight.clear()
@@ -84,9 +82,7 @@ class HeldAttempt:
         log = self.folder.supervisor_log.read_text(errors="replace")[-4000:]
         writer = spool.SpoolWriter(self.folder.path, max(self._acked_seq, last.seq if last else 0))
         with contextlib.closing(writer):
-            writer.append(
-                encode(Batch(ended=Ended("supervisor_died", message=message, stderr_tail=log))), final=True
-            )
+            writer.append(encode(Batch(ended=Ended("supervisor_died", message=message, stderr_tail=log))), final=True)
         self._has_exit = True
         self._wake.set()
 

@@ -21,17 +21,13 @@ def _unprivileged(name: str) -> Account | None:
 def account_for(mapped_name: str, fallback_name: str) -> Account:
     account = _unprivileged(mapped_name) or _unprivileged(fallback_name)
     if account is None:
-        raise PooldeckError(
-            f"--task-account {fallback_name} is root or does not exist. Name another account."
-        )
+        raise PooldeckError(f"--task-account {fallback_name} is root or does not exist. Name another account.")
     return account
 
 
 def check(work: Path, fallback_name: str) -> None:
     if os.geteuid() != 0:
-        raise PooldeckError(
-            "--isolate needs root, to run tasks under other accounts. Use sudo or the systemd unit."
-        )
+        raise PooldeckError("--isolate needs root, to run tasks under other accounts. Use sudo or the systemd unit.")
     account_for("", fallback_name)
     for folder in work.resolve().parents:
         if not folder.stat().st_mode & stat.S_IXOTH:

@@ -29,9 +29,7 @@ class Launcher:
     def prepare(self, assignment: Assignment, api: Api) -> Launch:
         """Fetch the code. This blocks, and may be repeated."""
         options = self._options
-        account = (
-            isolation.account_for(assignment.unix_account, options.task_account) if options.isolate else None
-        )
+        account = isolation.account_for(assignment.unix_account, options.task_account) if options.isolate else None
         work_dir = self._home.work / assignment.attempt
         with tempfile.TemporaryFile(dir=self._home.private) as archive:
             if assignment.code_sha256:
@@ -67,9 +65,7 @@ class Launcher:
         finally:
             os.close(lock)
 
-    def _environment(
-        self, assignment: Assignment, account: Account | None, work_dir: Path, url: str
-    ) -> dict[str, str]:
+    def _environment(self, assignment: Assignment, account: Account | None, work_dir: Path, url: str) -> dict[str, str]:
         env = _without_our_variables()
         if account:
             home = Path(pwd.getpwuid(account.uid).pw_dir)

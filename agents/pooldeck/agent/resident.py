@@ -55,9 +55,7 @@ class Agent:
         parts = (stop.wait(), self._serve(), self._attempts.watch(self._options.keep_work_days))
         done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
         if self._attempts.held:
-            log.warning(
-                "%s left running, for the next agent to follow.", counted(len(self._attempts.held), "task")
-            )
+            log.warning("%s left running, for the next agent to follow.", counted(len(self._attempts.held), "task"))
         done.pop().result()
 
     async def _serve(self) -> None:
@@ -111,9 +109,7 @@ class Agent:
         hello = self._hardware.hello()
         gpus = counted(len(hello.gpus), "simulated GPU" if self._options.simulated_gpus else "GPU")
         name, pool = self._options.name, self._options.pool
-        log.info(
-            "Node %s is online in pool %s at %s: %s, %s.", name, pool, url, counted(hello.cpus, "CPU"), gpus
-        )
+        log.info("Node %s is online in pool %s at %s: %s, %s.", name, pool, url, counted(hello.cpus, "CPU"), gpus)
 
 
 def _dial(credential: config.SignIn) -> connect:

@@ -64,8 +64,6 @@ class Session:
                 shippers.pop(attempt).cancel()
             for attempt in held.keys() - shippers.keys():
                 # A status ahead of the exit tells the scheduler whether the GPU's memory has come back.
-                shippers[attempt] = group.create_task(
-                    held[attempt].ship(self._socket.send, self._send_status)
-                )
+                shippers[attempt] = group.create_task(held[attempt].ship(self._socket.send, self._send_status))
             for missing in list(self._attempts.missing()):
                 await self._socket.send(messages.dumps(missing))

@@ -24,9 +24,7 @@ def prepare(folder: Path, archive: IO[bytes] | None, owner: Account | None) -> N
             _unpack(archive, folder)
         except Exception as error:
             # The archive is a user's, and zipfile has many ways to refuse one.
-            raise PooldeckError(
-                f"The uploaded code could not be unpacked ({error}). Submit it again."
-            ) from None
+            raise PooldeckError(f"The uploaded code could not be unpacked ({error}). Submit it again.") from None
     if owner:
         # Bottom up, so that the account can enter nothing while root still works inside.
         for parent, folders, files in os.walk(folder, topdown=False):
@@ -38,10 +36,7 @@ def prepare(folder: Path, archive: IO[bytes] | None, owner: Account | None) -> N
 def _unpack(file: IO[bytes], folder: Path) -> None:
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        if (
-            len(members) > limits.CODE_FILES
-            or sum(member.file_size for member in members) > limits.CODE_BYTES
-        ):
+        if len(members) > limits.CODE_FILES or sum(member.file_size for member in members) > limits.CODE_BYTES:
             raise ValueError("it is over the size limit")
         links = {}
         for member in members:

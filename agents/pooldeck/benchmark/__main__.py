@@ -25,9 +25,7 @@ def parse_options() -> argparse.Namespace:
 
 def run(options: argparse.Namespace, channel: TaskChannel) -> None:
     if importlib.util.find_spec("torch") is None:
-        raise PooldeckError(
-            f"torch is not installed for {sys.executable}. Run `pooldeck install-torch` on the node."
-        )
+        raise PooldeckError(f"torch is not installed for {sys.executable}. Run `pooldeck install-torch` on the node.")
     print("Loading torch")
     import torch
 
@@ -57,13 +55,9 @@ def run(options: argparse.Namespace, channel: TaskChannel) -> None:
 
     error = workload.check()
     rate = progress.squarings / progress.elapsed_seconds
-    channel.state(
-        squarings_per_second=rate, tflops=rate * teraflop, squarings=progress.squarings, relative_error=error
-    )
+    channel.state(squarings_per_second=rate, tflops=rate * teraflop, squarings=progress.squarings, relative_error=error)
     print(f"{CHECKED_ROWS} sampled rows match float64 to a relative error of {error:.1e}")
-    print(
-        f"{format_number(rate)} squarings/s, {format_number(rate * teraflop)} TFLOP/s on {workload.device_name}"
-    )
+    print(f"{format_number(rate)} squarings/s, {format_number(rate * teraflop)} TFLOP/s on {workload.device_name}")
 
 
 def main() -> None:

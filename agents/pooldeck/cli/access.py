@@ -14,9 +14,7 @@ from pooldeck.errors import PooldeckError
 
 def login(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server's address.")],
-    token: Annotated[
-        str | None, typer.Option(envvar="POOLDECK_TOKEN", help="Default: ask, or read stdin.")
-    ] = None,
+    token: Annotated[str | None, typer.Option(envvar="POOLDECK_TOKEN", help="Default: ask, or read stdin.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a token and save it for later commands."""

@@ -38,9 +38,7 @@ def _read_rules(folder: Path, names: tuple[str, ...] = IGNORE_FILES) -> list[Rul
     for file in filter(Path.is_file, (folder / name for name in names)):
         text = file.read_text("utf-8-sig", "surrogateescape")
         if "\0" in text:
-            raise PooldeckError(
-                f"{file} is not UTF-8 (it looks like UTF-16), so git ignores it too. Save it as UTF-8."
-            )
+            raise PooldeckError(f"{file} is not UTF-8 (it looks like UTF-16), so git ignores it too. Save it as UTF-8.")
         try:
             rules.append(Rules(folder, GitIgnoreSpec.from_lines(text.split("\n"))))
         except ValueError as error:
@@ -93,9 +91,7 @@ def list_files(root: Path) -> list[Path]:
         total_bytes += size
         bytes_by_entry[path.relative_to(root).parts[0]] += size
         if total_bytes > limits.CODE_BYTES or len(files) > limits.CODE_FILES:
-            largest = ", ".join(
-                f"{name} ({format_bytes(size)})" for name, size in bytes_by_entry.most_common(3)
-            )
+            largest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in bytes_by_entry.most_common(3))
             raise PooldeckError(
                 f"This folder is over the upload limit of {format_bytes(limits.CODE_BYTES)} or "
                 f"{limits.CODE_FILES:,} files; largest so far: {largest}. "
@@ -107,9 +103,7 @@ def list_files(root: Path) -> list[Path]:
 def _add(archive: zipfile.ZipFile, root: Path, path: Path) -> None:
     name = path.relative_to(root).as_posix()
     if storable(name) != name:
-        raise PooldeckError(
-            f"The name {name!r} is not UTF-8. Rename the file, or list it in .pooldeckignore."
-        )
+        raise PooldeckError(f"The name {name!r} is not UTF-8. Rename the file, or list it in .pooldeckignore.")
     # With no date and two modes, the same files always give the same archive.
     member = zipfile.ZipInfo(name)
     if path.is_symlink():
@@ -131,9 +125,7 @@ def upload(api: Api, project: str, root: Path) -> tuple[str, int]:
                 for path in files:
                     _add(archive, root, path)
         except OSError as error:
-            raise PooldeckError(
-                f"Cannot pack this folder: {error}. List that path in .pooldeckignore."
-            ) from None
+            raise PooldeckError(f"Cannot pack this folder: {error}. List that path in .pooldeckignore.") from None
         size_bytes = file.tell()
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()

@@ -11,9 +11,7 @@ from pooldeck.client.api import Api
 from pooldeck.client.config import current_sign_in
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON, in the API's shape.")]
-Pool = Annotated[
-    str | None, typer.Option(help="Default: the project's pool, else any permitted pool that fits.")
-]
+Pool = Annotated[str | None, typer.Option(help="Default: the project's pool, else any permitted pool that fits.")]
 Project = Annotated[str, typer.Option(envvar="POOLDECK_PROJECT", help="The run's project.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="The run's number or id.")]
 

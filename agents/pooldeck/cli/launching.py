@@ -26,14 +26,10 @@ def submit(
     pool: Pool = None,
     project: Project = "default",
     gpus: Annotated[int, typer.Option(help="GPUs on one node.")] = 0,
-    cpus: Annotated[
-        float | None, typer.Option(help="CPUs to reserve. Default: 1, or none beside GPUs.")
-    ] = None,
+    cpus: Annotated[float | None, typer.Option(help="CPUs to reserve. Default: 1, or none beside GPUs.")] = None,
     memory: Annotated[str | None, typer.Option(help="Memory to reserve, such as 16GB.")] = None,
     no_upload: Annotated[bool, typer.Option("--no-upload", help="Start in an empty folder.")] = False,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")
-    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Upload this folder (up to 200 MB, honouring .gitignore) and run a command in it on a pool."""
@@ -44,24 +40,28 @@ def submit(
 
         code, file_count = code_archive.upload(api, project, Path.cwd())
     request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code}
-    run = api.post(
-        "jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request
-    )
+    run = api.post("jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request)
     if not as_json:
         uploaded = "" if no_upload else f" with {counted(file_count, 'file')}"
         print(f"Run {run['number']} submitted to pool {run['pool']}{uploaded}: {run['url']}", flush=True)
     if wait:
-        printer = following.LogPrinter(api, run)
-        try:
-            for run in following.updates(api, run, explain_waits=not as_json):  # noqa: B020
-                if not as_json:
-                    printer.print_new()
-        except KeyboardInterrupt:
-            notify(f"\nRun {run['number']} carries on. To stop it: pooldeck cancel {run['number']}")
-            raise
-        conclude(run, as_json)
+        conclude(_wait_for_command(api, run, as_json), as_json)
     elif as_json:
         print_json(run)
+
+
+def _wait_for_command(api: Api, run: Run, as_json: bool) -> Run:
+    """Print its output until it ends. Ctrl-C leaves it running."""
+    printer = following.LogPrinter(api, run)
+    try:
+        for latest in following.updates(api, run, explain_waits=not as_json):
+            run = latest
+            if not as_json:
+                printer.print_new()
+    except KeyboardInterrupt:
+        notify(f"\nRun {run['number']} carries on. To stop it: pooldeck cancel {run['number']}")
+        raise
+    return run
 
 
 def benchmark(
@@ -71,9 +71,7 @@ def benchmark(
     dim: Annotated[int, typer.Option(help="The tensor's rows and columns.")] = DEFAULT_DIM,
     seconds: Annotated[int, typer.Option(help="How long to measure.")] = DEFAULT_SECONDS,
     dtype: Annotated[str, typer.Option(metavar="|".join(DTYPES), help="The number format.")] = "fp32",
-    device: Annotated[
-        str, typer.Option(metavar="auto|gpu|cpu", help="auto: a node's GPUs if it has any.")
-    ] = "auto",
+    device: Annotated[str, typer.Option(metavar="auto|gpu|cpu", help="auto: a node's GPUs if it has any.")] = "auto",
     threads: Annotated[int | None, typer.Option(help="torch's threads on the CPU.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -112,7 +110,8 @@ def watch_benchmark(api: Api, run: Run, as_json: bool = False) -> Run:
     console.out(f"Run {run['number']} on pool {run['pool']}: {run['url']}", highlight=False)
     try:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            for run in following.updates(api, run, explain_waits=not as_json):  # noqa: B020
+            for latest in following.updates(api, run, explain_waits=not as_json):
+                run = latest
                 live.update(tables.benchmark(run), refresh=True)
     except KeyboardInterrupt:
         api.post(f"{run_path(run['id'])}cancel/")

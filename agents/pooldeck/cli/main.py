@@ -1,11 +1,10 @@
-import sys
 from typing import Annotated
 
 import typer
 
 from pooldeck import __version__
 from pooldeck.cli import access, launching, node, reports, server
-from pooldeck.errors import PooldeckError
+from pooldeck.errors import exit_with_one_line
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,9 +23,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def pooldeck(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Run experiments on compute pools and watch each task live. Start with `pooldeck demo`."""
 
@@ -40,9 +37,5 @@ for report in (reports.runs, reports.show, reports.logs, reports.cancel, reports
 
 
 def main() -> None:
-    try:
+    with exit_with_one_line():
         app(prog_name="pooldeck")
-    except PooldeckError as error:
-        sys.exit(str(error))
-    except OSError as error:
-        sys.exit(f"{error}. Check that path's permissions and free space, or set POOLDECK_HOME elsewhere.")

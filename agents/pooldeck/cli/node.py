@@ -23,12 +23,8 @@ def default_node_name() -> str:
 
 def agent(
     pool: Annotated[str, typer.Option(envvar="POOLDECK_POOL", help="The pool to join.")],
-    name: Annotated[
-        str | None, typer.Option(envvar="POOLDECK_NODE", help="Default: the host's name.")
-    ] = None,
-    url: Annotated[
-        str | None, typer.Option(help="The server. Default: POOLDECK_URL, else the saved one.")
-    ] = None,
+    name: Annotated[str | None, typer.Option(envvar="POOLDECK_NODE", help="Default: the host's name.")] = None,
+    url: Annotated[str | None, typer.Option(help="The server. Default: POOLDECK_URL, else the saved one.")] = None,
     token: Annotated[
         str | None,
         typer.Option(help="A join token or an admin's token. POOLDECK_TOKEN keeps it out of `ps`."),
@@ -36,14 +32,10 @@ def agent(
     simulate_gpus: Annotated[
         int, typer.Option(min=0, max=limits.GPUS_PER_NODE, metavar="N", help="Offer N simulated GPUs.")
     ] = 0,
-    isolate: Annotated[
-        bool, typer.Option("--isolate", help="As root, run tasks under other accounts.")
-    ] = False,
+    isolate: Annotated[bool, typer.Option("--isolate", help="As root, run tasks under other accounts.")] = False,
     task_account: Annotated[
         str,
-        typer.Option(
-            envvar="POOLDECK_TASK_ACCOUNT", help="With --isolate, for users with no mapped account."
-        ),
+        typer.Option(envvar="POOLDECK_TASK_ACCOUNT", help="With --isolate, for users with no mapped account."),
     ] = "nobody",
     python: Annotated[
         str | None,
@@ -88,9 +80,7 @@ def agent(
 
 
 def install_torch(
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Replace a torch that is already there.")
-    ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace a torch that is already there.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the choice and install nothing.")] = False,
 ) -> None:
     """Install, beside Pooldeck, a torch that suits this machine's driver. POOLDECK_TORCH overrides the choice."""

@@ -25,9 +25,7 @@ def _collect(api: Api, path: str, limit: int | None = None, **query: Any) -> dic
 
 
 def runs(
-    project: Annotated[
-        str | None, typer.Option(envvar="POOLDECK_PROJECT", help="Default: all of yours.")
-    ] = None,
+    project: Annotated[str | None, typer.Option(envvar="POOLDECK_PROJECT", help="Default: all of yours.")] = None,
     state: Annotated[str | None, typer.Option(help="Such as running or failed.")] = None,
     flow: Annotated[str | None, typer.Option(help="Only this flow's runs.")] = None,
     pool: Annotated[str | None, typer.Option(help="Only runs on this pool.")] = None,
@@ -35,9 +33,7 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    page = _collect(
-        connect(), "runs/", limit, project=project, state=state and state.lower(), flow=flow, pool=pool
-    )
+    page = _collect(connect(), "runs/", limit, project=project, state=state and state.lower(), flow=flow, pool=pool)
     if as_json:
         print_json(page)
     elif page["results"]:
@@ -47,9 +43,7 @@ def runs(
         if page["count"] > limit:
             print(f"{limit} of {page['count']:,}; --limit shows more.")
     else:
-        print(
-            "No runs match." if project or state or flow or pool else "No runs yet. Try `pooldeck benchmark`."
-        )
+        print("No runs match." if project or state or flow or pool else "No runs yet. Try `pooldeck benchmark`.")
 
 
 def show(run: RunReference, as_json: AsJson = False) -> None:
@@ -67,9 +61,7 @@ def logs(
     run: RunReference,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     task: Annotated[str | None, typer.Option(help="Only the task of this name.")] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print only JSON; with -f, one object a line.")
-    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON; with -f, one object a line.")] = False,
 ) -> None:
     """Print a run's output."""
     api = connect()
@@ -78,9 +70,7 @@ def logs(
     if as_json and not follow:
         print_json({"results": [line for page in printer.pages() for line in page]})
         return
-    states: Iterator[Any] = (
-        following.updates(api, found, explain_waits=not as_json) if follow else iter([found])
-    )
+    states: Iterator[Any] = following.updates(api, found, explain_waits=not as_json) if follow else iter([found])
     for _ in states:
         printer.print_new()
     printer.print_open_lines()

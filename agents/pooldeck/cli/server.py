@@ -47,15 +47,11 @@ def demo(
 ) -> None:
     """Start the server, run the benchmark on this machine and open its live card."""
     if importlib.util.find_spec("torch") is None:
-        raise PooldeckError(
-            "The demo needs torch. Run `pooldeck install-torch`, which picks a build for this machine."
-        )
+        raise PooldeckError("The demo needs torch. Run `pooldeck install-torch`, which picks a build for this machine.")
     with contextlib.ExitStack() as stack:
         server, api = None, _running_server()
         if api is None:
-            server = stack.enter_context(
-                lifetime.tied_child("pooldeck_server", [host, str(port), "--quiet"], {})
-            )
+            server = stack.enter_context(lifetime.tied_child("pooldeck_server", [host, str(port), "--quiet"], {}))
             api = _wait_for(server)
         run = launching.start_benchmark(api, pool="local", seconds=seconds, **_demo_size(api))
         link = api.post("sign-in-links/", run=run["id"])["url"]

@@ -50,18 +50,14 @@ def choose(driver: str, capabilities: list[str]) -> Build:
     known = [float(capability) for capability in capabilities if capability]
     for build in CUDA_BUILDS if driver else ():
         lowest, highest = build.capabilities
-        if int(driver.partition(".")[0]) >= build.lowest_driver and all(
-            lowest <= c <= highest for c in known
-        ):
+        if int(driver.partition(".")[0]) >= build.lowest_driver and all(lowest <= c <= highest for c in known):
             return build
     return CPU
 
 
 def plan(survey: nvml.Survey, override: str, index: str) -> Plan:
     if override.startswith("torch"):
-        return Plan(
-            [override], f"{override}, as POOLDECK_TORCH asks ({CPU_SIZE} without CUDA, {CUDA_SIZE} with it)"
-        )
+        return Plan([override], f"{override}, as POOLDECK_TORCH asks ({CPU_SIZE} without CUDA, {CUDA_SIZE} with it)")
     if override:
         build = next((known for known in (CPU, *CUDA_BUILDS) if known.variant == override), None)
         if build is None and not re.fullmatch(r"cu\d{3}", override):
@@ -125,6 +121,4 @@ def install(replace: bool, dry_run: bool) -> None:
         if dry_run:
             print(shlex.join(command))
         elif subprocess.run(command, check=False).returncode:
-            raise PooldeckError(
-                "torch was not installed. Choose another build with POOLDECK_TORCH and try again."
-            )
+            raise PooldeckError("torch was not installed. Choose another build with POOLDECK_TORCH and try again.")

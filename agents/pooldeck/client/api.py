@@ -32,9 +32,7 @@ class ApiError(PooldeckError):
 class Api:
     def __init__(self, sign_in: SignIn) -> None:
         if not sign_in.url:
-            raise PooldeckError(
-                "Not signed in. Start a server with `pooldeck up`, or run `pooldeck login URL`."
-            )
+            raise PooldeckError("Not signed in. Start a server with `pooldeck up`, or run `pooldeck login URL`.")
         if not sign_in.token:
             raise PooldeckError(f"No token for {sign_in.url}. Run `pooldeck login {sign_in.url}`.")
         if not (sign_in.token.isascii() and sign_in.token.isprintable()):
@@ -67,9 +65,7 @@ class Api:
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
 
-    def _request(
-        self, method: str, path: str, data: bytes | IO[bytes] | None = None
-    ) -> urllib.request.Request:
+    def _request(self, method: str, path: str, data: bytes | IO[bytes] | None = None) -> urllib.request.Request:
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", data, method=method)
         request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         return request
@@ -80,9 +76,7 @@ class Api:
         try:
             return parse_object(body)
         except Malformed:
-            raise PooldeckError(
-                f"{self.url} does not answer like a Pooldeck server. Check the address."
-            ) from None
+            raise PooldeckError(f"{self.url} does not answer like a Pooldeck server. Check the address.") from None
 
     @contextmanager
     def _open(self, request: urllib.request.Request) -> Iterator[http.client.HTTPResponse]:
@@ -98,13 +92,9 @@ class Api:
 
     def _explain(self, error: urllib.error.HTTPError) -> PooldeckError:
         if error.code in _GATEWAY_ERRORS:
-            return Unreachable(
-                f"{self.url} is not available ({error.code} {error.reason}). Try again shortly."
-            )
+            return Unreachable(f"{self.url} is not available ({error.code} {error.reason}). Try again shortly.")
         try:
             content = parse_object(error.read())
             return ApiError(str(content["detail"]), error.code, str(content.get("code", "")))
         except (Malformed, KeyError):
-            return ApiError(
-                f"{self.url} answered {error.code} {error.reason}. Check the address.", error.code
-            )
+            return ApiError(f"{self.url} answered {error.code} {error.reason}. Check the address.", error.code)

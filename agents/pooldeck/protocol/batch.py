@@ -187,9 +187,7 @@ def _check_header(header: _Header, array_bytes: int) -> None:
         raise Malformed("a count is out of range")
     if sum(count for _, count in series) * _POINT_BYTES + header.lines * 9 > array_bytes:
         raise Malformed("the batch is shorter than its header says")
-    if any(
-        name not in STREAMS or len(text) > limits.LOG_LINE_CHARS for name, text in header.open_lines.items()
-    ):
+    if any(name not in STREAMS or len(text) > limits.LOG_LINE_CHARS for name, text in header.open_lines.items()):
         raise Malformed("an open line is too long or on an unknown stream")
     if len(json.dumps(header.facts)) > limits.FACTS_BYTES:
         raise Malformed(f"the facts are larger than {limits.FACTS_BYTES} bytes")

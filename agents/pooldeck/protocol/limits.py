@@ -17,6 +17,3 @@ CODE_BYTES = 200 * MIB
 CODE_FILES = 50_000
 # Zip adds two headers with the path to every file.
 CODE_ARCHIVE_BYTES = CODE_BYTES + 32 * MIB
-
-BENCHMARK_DIM = (16, 65_536)
-BENCHMARK_SECONDS = (1, 86_400)

@@ -43,7 +43,7 @@ class GpuReading:
 
 @dataclass(frozen=True)
 class Hello:
-    """The agent's first message, sent again whenever its hardware changes."""
+    """The agent's first message, sent again whenever its hardware changes. A status always follows it."""
 
     protocol: int
     agent_version: str

@@ -63,11 +63,7 @@ def _load_any_of(kinds: Any, value: Any, where: str) -> Any:
 
 
 def _load_fields(kind: Any, value: Dict[str, Any], where: str) -> Any:
-    fields = {
-        name: _load(hint, value[name], f"{where}.{name}")
-        for name, hint in _hints(kind).items()
-        if name in value
-    }
+    fields = {name: _load(hint, value[name], f"{where}.{name}") for name, hint in _hints(kind).items() if name in value}
     try:
         return kind(**fields)
     except TypeError:

@@ -85,9 +85,7 @@ def read_proc(pids: set[int]) -> list[Process]:
             # Its own time and that of the children it has reaped.
             cpu_seconds = sum(map(int, stat[11:15])) / ticks
             resident_bytes = int(stat[21]) * page_bytes
-            table.append(
-                Process(pid, int(stat[1]), int(stat[2]), cpu_seconds, resident_bytes, stat[0] == b"Z")
-            )
+            table.append(Process(pid, int(stat[1]), int(stat[2]), cpu_seconds, resident_bytes, stat[0] == b"Z"))
     return table
 
 
@@ -99,7 +97,5 @@ def read_ps() -> list[Process]:
         days, _, clock = cpu_time.rpartition("-")
         seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(clock.split(":"))))
         seconds += int(days or 0) * 86400
-        table.append(
-            Process(int(pid), int(parent), int(group), seconds, int(resident_kb) * 1024, "Z" in state)
-        )
+        table.append(Process(int(pid), int(parent), int(group), seconds, int(resident_kb) * 1024, "Z" in state))
     return table

@@ -33,15 +33,11 @@ def _process_readings(tree: ProcessTree) -> Iterator[Readings]:
     yield {}  # A rate needs an interval.
     while True:
         members, now, own = tree.sample_members(), time.monotonic(), os.times()
-        cpu_seconds = (
-            sum(process.cpu_seconds for process in members) + own.children_user + own.children_system
-        )
+        cpu_seconds = sum(process.cpu_seconds for process in members) + own.children_user + own.children_system
         cpu_percent = 100 * max(0.0, cpu_seconds - last_cpu_seconds) / (now - last_time)
         last_time, last_cpu_seconds = now, cpu_seconds
         memory_bytes = sum(process.resident_bytes for process in members)
-        yield (
-            {"cpu_percent": round(cpu_percent, 1), "memory_used_bytes": memory_bytes} if memory_bytes else {}
-        )
+        yield ({"cpu_percent": round(cpu_percent, 1), "memory_used_bytes": memory_bytes} if memory_bytes else {})
 
 
 def _gpu_readings(uuids: list[str]) -> Iterator[Readings]:

@@ -92,9 +92,7 @@ class SpoolReader:
         while True:
             frame = self._read()
             if frame is None:
-                later = [
-                    path for path in _segments(self._folder) if not self._segment or path > self._segment
-                ]
+                later = [path for path in _segments(self._folder) if not self._segment or path > self._segment]
                 if not later:
                     return None
                 # The writer has left this segment, so what a second look cannot read is damage.

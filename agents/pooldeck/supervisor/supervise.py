@@ -79,14 +79,10 @@ class Supervisor:
             )
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             return outcome.not_started(launch.command, error)
-        self._recorder.start(
-            Started(time.time(), launch.work_dir, launch.account.name if launch.account else "")
-        )
+        self._recorder.start(Started(time.time(), launch.work_dir, launch.account.name if launch.account else ""))
         for stream, pipe in (("stdout", launcher.stdout), ("stderr", launcher.stderr)):
             assert pipe is not None
-            self._selector.register(
-                pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe)
-            )
+            self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe))
         tree = processes.ProcessTree(launcher.pid)
         sampler.start(tree, launch.gpus, self._on_sample)
 

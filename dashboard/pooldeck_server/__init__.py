@@ -1,0 +1,1 @@
+"""The Django project. docs/architecture.md is its map."""

@@ -1,0 +1,110 @@
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from pooldeck.protocol.names import clean_name
+from pooldeck_server import live
+from pooldeck_server.accounts import secrets, selectors
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Membership, Project, Role, SignInLink, Token, User
+from pooldeck_server.errors import Conflict, NotFound
+
+OWN_LINK_LIFE = timedelta(hours=1)
+INVITATION_LIFE = timedelta(days=3)
+# Recording every use would turn each read into a write.
+LAST_USED_PRECISION = timedelta(minutes=5)
+
+
+@transaction.atomic
+def ensure_first_admin() -> User:
+    """Return the oldest active admin, making one, and the default project, where there is none."""
+    Project.objects.get_or_create(name=Project.DEFAULT_NAME)
+    admin = User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first()
+    if admin is None:
+        name = (
+            "admin" if not User.objects.filter(username__iexact="admin").exists() else f"admin-{User.objects.count()}"
+        )
+        admin = User.objects.create_superuser(name)
+    return admin
+
+
+@transaction.atomic
+def create_user(caller: Caller, username: str, *, is_admin: bool = False, unix_account: str = "") -> User:
+    caller.require_admin()
+    if User.objects.filter(username__iexact=username).exists():
+        raise Conflict(f"There is already a user {username}. Choose another name.")
+    return User.objects.create_user(username, is_superuser=is_admin, is_staff=is_admin, unix_account=unix_account)
+
+
+@transaction.atomic
+def update_user(caller: Caller, user: User, *, is_admin: bool, is_active: bool, unix_account: str) -> None:
+    caller.require_admin()
+    if user == caller.user and not (is_admin and is_active):
+        raise Conflict("You cannot take away your own access. Ask another admin.")
+    user.is_superuser = user.is_staff = is_admin
+    user.is_active, user.unix_account = is_active, unix_account
+    user.save()
+    live.changed(live.ACCESS)
+
+
+@transaction.atomic
+def create_project(caller: Caller, name: str) -> Project:
+    caller.require_admin()
+    project, created = Project.objects.get_or_create(name=clean_name(name, "project"))
+    if not created:
+        raise Conflict(f"There is already a project {project.name}. Choose another name.")
+    return project
+
+
+@transaction.atomic
+def set_role(caller: Caller, project: Project, username: str, role: Role | None) -> None:
+    """With no role, the user leaves the project."""
+    caller.require_role(project, Role.ADMIN)
+    user = selectors.user_named(username)
+    if role:
+        Membership.objects.update_or_create(project=project, user=user, defaults={"role": role})
+    else:
+        Membership.objects.filter(project=project, user=user).delete()
+    live.changed(live.ACCESS)
+
+
+def create_token(caller: Caller, name: str, days: int | None = None) -> tuple[Token, str]:
+    caller.require_person()
+    secret = secrets.new(secrets.Prefix.USER)
+    expires_at = timezone.now() + timedelta(days=days) if days else None
+    token = Token.objects.create(user=caller.user, name=name, expires_at=expires_at, **secrets.stored_form(secret))
+    return token, secret
+
+
+def revoke_token(caller: Caller, token_id: int) -> None:
+    if not selectors.tokens(caller).filter(pk=token_id).update(revoked_at=timezone.now()):
+        raise NotFound("You have no such token; it may be revoked already.")
+    live.changed(live.ACCESS)
+
+
+def use_token(secret: str) -> User | None:
+    token = (
+        Token.objects.valid().filter(digest=secrets.digest(secret), user__is_active=True).select_related("user").first()
+    )
+    if token is None:
+        return None
+    now = timezone.now()
+    if token.last_used_at is None or now - token.last_used_at > LAST_USED_PRECISION:
+        Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    return token.user
+
+
+def create_sign_in_link(caller: Caller, user: User) -> str:
+    caller.require_person()
+    if user != caller.user:
+        caller.require_admin()
+    secret = secrets.new(secrets.Prefix.SIGN_IN)
+    life = OWN_LINK_LIFE if user == caller.user else INVITATION_LIFE
+    SignInLink.objects.create(user=user, expires_at=timezone.now() + life, **secrets.stored_form(secret))
+    return secret
+
+
+def use_sign_in_link(secret: str) -> User | None:
+    links = SignInLink.objects.filter(digest=secrets.digest(secret), user__is_active=True)
+    return links.get().user if links.valid().update(revoked_at=timezone.now()) else None

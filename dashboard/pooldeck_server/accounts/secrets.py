@@ -1,0 +1,26 @@
+"""Making and hashing tokens. A prefix says what each is for, to people and to secret scanners."""
+
+import hashlib
+import secrets
+from enum import StrEnum
+
+
+class Prefix(StrEnum):
+    USER = "pdu_"
+    SIGN_IN = "pds_"
+    JOIN = "pdj_"
+    NODE = "pdn_"
+    TASK = "pdt_"
+
+
+def new(prefix: Prefix) -> str:
+    return prefix + secrets.token_hex(24)
+
+
+def digest(token: str) -> str:
+    # 192 random bits cannot be guessed, so a slow hash would add nothing.
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def stored_form(token: str) -> dict[str, str]:
+    return {"digest": digest(token), "hint": token[:8]}

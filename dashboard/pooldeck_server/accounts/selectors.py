@@ -1,0 +1,34 @@
+from django.db.models import QuerySet
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Project, Token, User
+from pooldeck_server.errors import NotFound
+
+
+def projects(caller: Caller) -> QuerySet[Project]:
+    return Project.objects.filter(caller.sees("pk")).order_by("name")
+
+
+def project_named(caller: Caller, name: str) -> Project:
+    project = projects(caller).filter(name=name.strip().lower()).first()
+    if project is None:
+        own = ", ".join(projects(caller).values_list("name", flat=True)[:10]) or "none; ask an admin to add you to one"
+        raise NotFound(f"You are in no project named {name[:80]!r}. Your projects: {own}.", "no_such_project")
+    return project
+
+
+def users(caller: Caller) -> QuerySet[User]:
+    caller.require_admin()
+    return User.objects.order_by("username")
+
+
+def user_named(name: str) -> User:
+    user = User.objects.filter(username__iexact=name.strip()).first()
+    if user is None:
+        raise NotFound(f"There is no user {name[:80]!r}. An admin adds users under Settings > Users.")
+    return user
+
+
+def tokens(caller: Caller) -> QuerySet[Token]:
+    caller.require_person()
+    return Token.objects.valid().filter(user=caller.user).order_by("-pk")

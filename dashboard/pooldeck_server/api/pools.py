@@ -1,0 +1,103 @@
+"""Pools and nodes."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from pooldeck_server.accounts.selectors import user_named
+from pooldeck_server.api.authentication import HasAnyToken
+from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet
+from pooldeck_server.api.shapes import pools as shapes
+from pooldeck_server.api.shapes.accounts import IssuedTokenSerializer, NewName
+from pooldeck_server.api.shapes.telemetry import SeriesRange, SeriesSerializer
+from pooldeck_server.backends import liveness
+from pooldeck_server.errors import Forbidden, NotFound
+from pooldeck_server.pools import actions, selectors
+from pooldeck_server.pools.filters import NodeFilter, PoolFilter
+from pooldeck_server.pools.models import Node, Pool
+from pooldeck_server.telemetry import series
+from pooldeck_server.telemetry.models import Kind, Stream
+
+
+class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
+    serializer_class = shapes.PoolSerializer
+    filterset_class = PoolFilter
+    lookup_field = "name"
+    lookup_value_regex = NAME_IN_URL
+
+    def get_queryset(self) -> QuerySet[Pool]:
+        return selectors.pools().order_by("-pk")
+
+    def get_object(self) -> Pool:
+        return selectors.pool_named(self.kwargs["name"])
+
+    @extend_schema(request=NewName)
+    def create(self, request: Request) -> Response:
+        pool = actions.create_pool(self.caller, **NewName.read(request.data))
+        return Response(self.get_serializer(pool).data, 201)
+
+    @extend_schema(request=shapes.PoolChange)
+    def partial_update(self, request: Request, name: str) -> Response:
+        self.caller.require_admin()
+        change = shapes.PoolChange.read(request.data)
+        if "submitters" in change:
+            change["submitters"] = [user_named(username) for username in change["submitters"]]
+        actions.update_pool(self.caller, self.get_object(), **change)
+        return self.retrieve(request)
+
+    @extend_schema(responses=shapes.PoolEventSerializer(many=True), filters=False)
+    @action(detail=True, serializer_class=shapes.PoolEventSerializer)
+    def events(self, request: Request, name: str) -> Response:
+        return self.paged(self.get_object().events.select_related("node"))
+
+    @extend_schema(request=shapes.NewJoinToken, responses={201: IssuedTokenSerializer})
+    @action(detail=True, methods=["POST"], url_path="join-tokens")
+    def join_tokens(self, request: Request, name: str) -> Response:
+        token, secret = actions.create_join_token(
+            self.caller, self.get_object(), **shapes.NewJoinToken.read(request.data)
+        )
+        return Response({"id": token.pk, "token": secret, "expires_at": token.expires_at}, 201)
+
+
+class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
+    serializer_class = shapes.NodeSerializer
+    filterset_class = NodeFilter
+    lookup_value_regex = r"[0-9]{1,18}"
+
+    def get_queryset(self) -> QuerySet[Node]:
+        return selectors.nodes().order_by("-pk")
+
+    def get_object(self) -> Node:
+        node = selectors.nodes().filter(pk=self.kwargs["pk"]).first()
+        if node is None:
+            raise NotFound("There is no such node. nodes/ lists them.")
+        return node
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Remove the node and revoke its credential."""
+        liveness.remove_node(self.caller, self.get_object())
+        return Response(status=204)
+
+    @extend_schema(parameters=[SeriesRange], responses=SeriesSerializer)
+    @action(detail=True)
+    def series(self, request: Request, pk: str) -> Response:
+        """One of the node's readings, such as `gpu/0/power_watts` or `cpu_percent`."""
+        query = series.Query(kind=Kind.READING, **SeriesRange.read(request.query_params))
+        return Response(series.read(Stream.objects.filter(node_id=int(pk)), query))
+
+    @extend_schema(request=shapes.Joining, responses={201: shapes.JoinedSerializer})
+    @action(detail=False, methods=["POST"], permission_classes=[HasAnyToken])
+    def join(self, request: Request) -> Response:
+        """Trade a join token, or an admin's token, for a node's own credential."""
+        authority: Any = request.auth
+        if isinstance(authority, Node):
+            raise Forbidden("A node's credential cannot add nodes. Use a join token.")
+        joining = shapes.Joining(data=request.data)
+        joining.is_valid(raise_exception=True)
+        node, secret = actions.join(authority, joining.validated_data["pool"], joining.validated_data["name"])
+        return Response({"id": node.pk, "credential": secret}, 201)

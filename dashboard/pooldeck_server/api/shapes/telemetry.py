@@ -1,0 +1,97 @@
+import math
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import STREAMS
+from pooldeck_server.api.base import Input
+from pooldeck_server.telemetry.models import Kind
+
+MOST_BUCKETS = 100_000
+NUMBER = {"oneOf": [{"type": "number"}, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
+
+
+@extend_schema_field(NUMBER)
+class NumberField(serializers.ReadOnlyField):
+    pass
+
+
+class SummarySerializer(serializers.Serializer):
+    last = NumberField()
+    min = serializers.FloatField(allow_null=True)
+    max = serializers.FloatField(allow_null=True)
+    mean = serializers.FloatField(allow_null=True)
+    count = serializers.IntegerField()
+
+
+class Source(Input):
+    task = serializers.CharField(required=False, max_length=250, help_text="By name, number or id. Default: all.")
+    attempt = serializers.IntegerField(required=False, min_value=1, help_text="Its number within the task.")
+
+
+class SeriesRange(Input):
+    name = serializers.CharField(max_length=limits.METRIC_NAME_CHARS, trim_whitespace=False)
+    buckets = serializers.IntegerField(default=1000, min_value=1, max_value=MOST_BUCKETS)
+    axis = serializers.ChoiceField(["step", "time"], default="step", help_text="What buckets and range go by.")
+    start = serializers.FloatField(required=False, help_text="A step, or Unix seconds.")
+    end = serializers.FloatField(required=False)
+
+    def validate(self, query: dict[str, float]) -> dict[str, float]:
+        if any(math.isnan(query.get(bound, 0)) for bound in ("start", "end")):
+            raise serializers.ValidationError("start and end must be numbers.")
+        return query
+
+
+class RunSeriesRange(SeriesRange, Source):
+    kind = serializers.ChoiceField(Kind.choices, default=Kind.METRIC)
+
+
+class SeriesSerializer(serializers.Serializer):
+    """Arrays with one entry per bucket that holds points."""
+
+    name = serializers.CharField()
+    step = serializers.ListField(child=serializers.IntegerField(), help_text="The bucket's last.")
+    time = serializers.ListField(child=serializers.FloatField(), help_text="The bucket's last, in Unix seconds.")
+    min = serializers.ListField(child=serializers.FloatField(allow_null=True))
+    max = serializers.ListField(child=serializers.FloatField(allow_null=True))
+    first = serializers.ListField(child=NumberField())
+    last = serializers.ListField(child=NumberField())
+    nonfinite = serializers.ListField(child=serializers.IntegerField(), help_text="How many were NaN or infinite.")
+    cursor = serializers.IntegerField(help_text="Live deltas with a higher cursor are newer than this answer.")
+
+
+class LogRange(Source):
+    after = serializers.IntegerField(default=0, min_value=0, max_value=limits.INTEGER, help_text="A page's cursor.")
+
+
+class LogTailRange(Source):
+    before_line = serializers.IntegerField(default=limits.INTEGER, min_value=1, max_value=limits.INTEGER)
+    count = serializers.IntegerField(default=1000, min_value=1, max_value=5000)
+
+
+class OpenLineSerializer(serializers.Serializer):
+    task = serializers.CharField()
+    attempt = serializers.IntegerField()
+    stream = serializers.ChoiceField(STREAMS)
+    text = serializers.CharField()
+
+
+class LineSerializer(OpenLineSerializer):
+    line = serializers.IntegerField(help_text="From 1, within the attempt.")
+    time = serializers.FloatField(help_text="Unix seconds.")
+
+
+class LinesSerializer(serializers.Serializer):
+    results = LineSerializer(many=True)
+
+
+class LogPageSerializer(LinesSerializer):
+    cursor = serializers.IntegerField(help_text="Pass it as `after` to read on.")
+    more = serializers.BooleanField()
+    open_lines = OpenLineSerializer(many=True, help_text="Text still without its newline, such as a progress bar.")
+
+
+class BlobSerializer(serializers.Serializer):
+    sha256 = serializers.CharField()
+    size_bytes = serializers.IntegerField()

@@ -1,0 +1,47 @@
+from typing import Any
+
+from django.contrib.auth.decorators import login_not_required, login_required
+from django.http import HttpRequest, JsonResponse
+from django.urls import path, re_path
+from django.views.decorators.csrf import csrf_exempt
+from django.views.generic import RedirectView
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+from rest_framework.routers import SimpleRouter
+
+from pooldeck_server.api import accounts, files, pools, runs
+
+app_name = "api"
+
+
+@csrf_exempt
+@login_not_required
+def no_such_route(request: HttpRequest, **_: Any) -> JsonResponse:
+    detail = "There is no such route. Routes end in a slash; /api/v1/docs/ lists them."
+    return JsonResponse({"detail": detail, "code": "not_found"}, status=404)
+
+
+router = SimpleRouter()
+router.register("runs", runs.RunViewSet, "run")
+router.register("flows", runs.FlowViewSet, "flow")
+router.register("jobs", runs.JobViewSet, "job")
+router.register("pools", pools.PoolViewSet, "pool")
+router.register("nodes", pools.NodeViewSet, "node")
+router.register("projects", accounts.ProjectViewSet, "project")
+router.register("users", accounts.UserViewSet, "user")
+router.register("tokens", accounts.TokenViewSet, "token")
+
+urlpatterns = [
+    *router.urls,
+    path("benchmarks/", runs.benchmarks),
+    path("me/", accounts.me),
+    path("sign-in-links/", accounts.sign_in_links),
+    re_path(r"^projects/(?P<name>[^/]+)/code/(?P<sha256>[0-9a-f]{64})/$", files.code),
+    path("attempts/<uuid:id>/code/", files.attempt_code),
+    path("install/agent.sh", files.install_script, name="install-script"),
+    path("install/<str:file_name>", files.install_wheel),
+    path("schema/", SpectacularAPIView.as_view(), name="schema"),
+    # The split view has no inline script, which our content security policy forbids.
+    path("docs/", login_required(SpectacularSwaggerSplitView.as_view(url_name="api:schema")), name="docs"),
+    path("", RedirectView.as_view(pattern_name="api:docs")),
+    re_path("", no_such_route),
+]

@@ -1,0 +1,146 @@
+"""Agent pools: what the server makes of an agent's messages, and what it wants of the agent."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.db.models import F
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Ended, unwrap
+from pooldeck.protocol.messages import Ack, Assignment, Hello, Missing, Status, Wanted
+from pooldeck.protocol.records import Malformed
+from pooldeck_server import live
+from pooldeck_server.backends import liveness
+from pooldeck_server.errors import Refused
+from pooldeck_server.pools import inventory
+from pooldeck_server.pools.actions import record_event
+from pooldeck_server.pools.models import Gpu, Node
+from pooldeck_server.runs import reports, task_tokens
+from pooldeck_server.runs.models import Attempt, AttemptState
+from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
+from pooldeck_server.telemetry import ingest
+
+NODE_REMOVED = "node_removed"
+
+
+class Greeted:
+    """The socket is now the node's own."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One socket of one node."""
+
+    node_id: int
+    credential_digest: str
+    connection: str
+
+
+def _node(link: Link) -> Node:
+    node = Node.objects.select_related("pool").get(pk=link.node_id)
+    if node.removed_at or node.credential_digest != link.credential_digest:
+        raise Refused(
+            'This node was removed from its pool. Join again with a new token from "Add a node".', NODE_REMOVED
+        )
+    return node
+
+
+def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
+    """With the status that follows the hello, so that no task is placed before outside use is known."""
+    node = _node(link)
+    inventory.record(node, hello)
+    take_status(link, status, now)
+    if node.connection != link.connection:
+        Node.objects.filter(pk=node.pk).update(connection=link.connection)
+        record_event(node.pool_id, f"{node.name} connected.", node=node)
+    live.changed(live.agent_topic(node.pk))
+    return Greeted()
+
+
+def take_status(link: Link, status: Status, now: datetime) -> None:
+    node = _node(link)
+    skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
+    Node.objects.filter(pk=node.pk).update(last_seen_at=now, clock_skew_seconds=skew_seconds)
+    if node.silent:
+        liveness.mark_returned(node, now)
+    host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
+    readings = {name: value for name, value in host.items() if value is not None}
+    for gpu in node.gpus.filter(present=True, simulated=False):
+        if gpu.uuid in status.gpus:
+            readings |= status.gpus[gpu.uuid].series(gpu.index)
+        _note_occupation(gpu, status.occupied.get(gpu.uuid, "")[:100])
+    ingest.store_node_readings(node.pk, readings, now)
+
+
+def _note_occupation(gpu: Gpu, occupied_by: str) -> None:
+    if occupied_by != gpu.occupied_by:
+        Gpu.objects.filter(pk=gpu.pk).update(occupied_by=occupied_by)
+        if not (occupied_by and gpu.occupied_by):
+            live.changed(live.POOLS)
+
+
+def take_batch(link: Link, message: bytes, now: datetime) -> Ack | None:
+    """None for a message so broken that there is no batch to answer for."""
+    try:
+        envelope, body = unwrap(message)
+    except Malformed:
+        count_unreadable(link)
+        return None
+    own = Attempt.objects.filter(node_id=link.node_id, node__removed_at=None).select_related("node")
+    attempt = own.filter(uuid=envelope.attempt).first()
+    if attempt is None:
+        count_unreadable(link)
+        return Ack(envelope.attempt, envelope.seq, rejected="this node has no such attempt")
+    return ingest.store_batch(attempt, envelope, body, now)
+
+
+def count_unreadable(link: Link) -> None:
+    Node.objects.filter(pk=link.node_id).update(unreadable_messages=F("unreadable_messages") + 1)
+
+
+def take_missing(link: Link, missing: Missing, now: datetime) -> None:
+    for attempt in open_attempts().filter(by_number_or_id(missing.attempt), node_id=link.node_id):
+        if missing.start_failure:
+            report = Ended("start_failed", message=missing.start_failure[:1000])
+        elif attempt.task.cancel_requested:
+            report = Ended("cancelled")
+        else:
+            message = "The node no longer has this task; its agent's folder may have been deleted. Submit it again."
+            report = Ended("vanished", message=message)
+        reports.ended(attempt, report, now)
+
+
+def part(link: Link) -> None:
+    node = Node.objects.get(pk=link.node_id)
+    if Node.objects.filter(pk=node.pk, connection=link.connection).update(connection=""):
+        record_event(node.pool_id, f"{node.name} disconnected.", node=node)
+
+
+def wanted(link: Link) -> Wanted:
+    node = _node(link)
+    if node.connection != link.connection:
+        raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
+    attempts = open_attempts().filter(node=node).select_related("task", "run__project", "run__owner", "run__code")
+    return Wanted([_assignment(attempt, node) for attempt in attempts.prefetch_related("gpus")])
+
+
+def _assignment(attempt: Attempt, node: Node) -> Assignment:
+    run, grace_seconds = attempt.run, node.pool.grace_seconds
+    return Assignment(
+        attempt=str(attempt.uuid),
+        command=attempt.task.command,
+        env={
+            "POOLDECK_TOKEN": task_tokens.issue(attempt),
+            "POOLDECK_PROJECT": run.project.name,
+            "POOLDECK_RUN_ID": str(run.uuid),
+            "POOLDECK_TASK_ID": str(attempt.task.uuid),
+            # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace_seconds),
+        },
+        gpus=[gpu.uuid for gpu in attempt.gpus.all()],
+        code_sha256=run.code.sha256 if run.code else "",
+        unix_account=run.owner.unix_account,
+        grace_seconds=grace_seconds,
+        started=attempt.state != AttemptState.ASSIGNED,
+        stop=attempt.task.cancel_requested,
+    )

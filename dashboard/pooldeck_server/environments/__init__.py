@@ -1,0 +1,1 @@
+"""What users declared that their code needs."""

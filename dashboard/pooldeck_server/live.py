@@ -1,0 +1,63 @@
+"""In-process fan-out of news, after commit. The database is the truth, so a missed message heals."""
+
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from django.db import transaction
+
+RUNS = "runs"
+POOLS = "pools"
+# Someone lost a right, so open sockets check theirs again.
+ACCESS = "access"
+
+Listener = Callable[[str], None]
+
+_listeners: dict[str, frozenset[Listener]] = {}
+_lock = threading.Lock()
+
+
+def run_topic(run_id: object) -> str:
+    return f"run/{run_id}"
+
+
+def agent_topic(node_id: int) -> str:
+    return f"agent/{node_id}"
+
+
+def subscribe(topic: str, listener: Listener) -> None:
+    """The listener is called in the publisher's thread, and must not block."""
+    with _lock:
+        _listeners[topic] = _listeners.get(topic, frozenset()) | {listener}
+
+
+def unsubscribe(topic: str, listener: Listener) -> None:
+    with _lock:
+        if remaining := _listeners.get(topic, frozenset()) - {listener}:
+            _listeners[topic] = remaining
+        else:
+            _listeners.pop(topic, None)
+
+
+def encode(topic: str, kind: str, content: dict[str, Any]) -> str:
+    return json.dumps({"topic": topic, "type": kind, **content}, separators=(",", ":"), allow_nan=False)
+
+
+def publish(topic: str, build: Callable[[], dict[str, Any] | None], kind: str = "delta") -> None:
+    """The message is built only if someone listens, and then once for all of them."""
+
+    def send() -> None:
+        listeners = _listeners.get(topic)
+        if listeners and (content := build()) is not None:
+            message = encode(topic, kind, content)
+            for listener in listeners:
+                listener(message)
+
+    transaction.on_commit(send, robust=True)
+
+
+def changed(*topics: str) -> None:
+    """Say only that something changed; listeners read it again with their own rights."""
+    for topic in topics:
+        publish(topic, dict, kind="changed")

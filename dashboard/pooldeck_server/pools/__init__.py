@@ -1,0 +1,1 @@
+"""Pools, their nodes and GPUs, and how a node joins."""

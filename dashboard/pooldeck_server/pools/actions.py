@@ -1,0 +1,120 @@
+"""What admins do to pools, and how a node joins one."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from pooldeck.protocol.names import clean_name
+from pooldeck_server import live
+from pooldeck_server.accounts import secrets
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Project, Role, User
+from pooldeck_server.errors import Conflict, Forbidden, NotFound
+from pooldeck_server.pools.models import DefaultPool, JoinToken, Node, Pool, PoolEvent
+
+JOIN_TOKEN_HOURS = 24
+LONGEST_JOIN_TOKEN_HOURS = 24 * 365
+
+
+def record_event(pool_id: int, message: str, *, node: Node | None = None, warning: bool = False) -> None:
+    level = PoolEvent.Level.WARNING if warning else PoolEvent.Level.INFO
+    PoolEvent.objects.create(pool_id=pool_id, node=node, message=message, level=level)
+    live.changed(live.POOLS)
+
+
+@transaction.atomic
+def ensure_pool(caller: Caller, name: str) -> tuple[Pool, bool]:
+    caller.require_admin()
+    pool, created = Pool.objects.get_or_create(name=clean_name(name, "pool"))
+    if created:
+        record_event(pool.pk, f"{caller.user} created the pool.")
+    return pool, created
+
+
+def create_pool(caller: Caller, name: str) -> Pool:
+    pool, created = ensure_pool(caller, name)
+    if not created:
+        raise Conflict(f"There is already a pool {pool.name}. Choose another name.")
+    return pool
+
+
+@transaction.atomic
+def update_pool(
+    caller: Caller,
+    pool: Pool,
+    *,
+    access: str | None = None,
+    submitters: Iterable[User] | None = None,
+    grace_seconds: int | None = None,
+) -> None:
+    caller.require_admin()
+    pool.refresh_from_db()
+    if access and access != pool.access:
+        pool.access = access
+        record_event(pool.pk, f"{caller.user} set who may submit: {pool.get_access_display().lower()}.")
+    if grace_seconds is not None:
+        pool.grace_seconds = grace_seconds
+    if submitters is not None:
+        pool.submitters.set(submitters)
+    pool.save()
+    live.changed(live.POOLS)
+
+
+@transaction.atomic
+def forget_shape(caller: Caller, pool: Pool, shape_id: int) -> None:
+    caller.require_admin()
+    shape = pool.shapes.filter(pk=shape_id).first()
+    if shape is None:
+        raise NotFound("The pool has no such node shape; it may be forgotten already.")
+    if shape.nodes.filter(removed_at=None).exists():
+        raise Conflict("A node still has that shape. Remove the node first.")
+    shape.delete()
+    record_event(pool.pk, f"{caller.user} removed the node shape {shape}.")
+
+
+def set_default_pool(caller: Caller, project: Project, pool: Pool | None) -> None:
+    caller.require_role(project, Role.ADMIN)
+    if pool:
+        DefaultPool.objects.update_or_create(project=project, defaults={"pool": pool})
+    else:
+        DefaultPool.objects.filter(project=project).delete()
+
+
+def create_join_token(caller: Caller, pool: Pool, hours: int = JOIN_TOKEN_HOURS) -> tuple[JoinToken, str]:
+    caller.require_admin()
+    secret = secrets.new(secrets.Prefix.JOIN)
+    expires_at = timezone.now() + timedelta(hours=hours)
+    token = pool.join_tokens.create(created_by=caller.user, expires_at=expires_at, **secrets.stored_form(secret))
+    return token, secret
+
+
+def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
+    caller.require_admin()
+    JoinToken.objects.valid().filter(pool=pool, pk=token_id).update(revoked_at=timezone.now())
+
+
+@transaction.atomic
+def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple[Node, str]:
+    """Give a node its own credential. A machine that was set up anew takes its old name back."""
+    if isinstance(authority, JoinToken):
+        pool = authority.pool
+        if pool.name != clean_name(pool_name, "pool"):
+            raise Forbidden(f"That join token is for pool {pool.name}. Use --pool {pool.name}, or another token.")
+    elif authority.is_admin:
+        pool, _ = ensure_pool(authority, pool_name)
+    else:
+        raise Forbidden('Adding a node needs a join token. An admin makes one on the pool\'s "Add a node" page.')
+
+    name, secret = clean_name(node_name, "node"), secrets.new(secrets.Prefix.NODE)
+    node = pool.nodes.filter(name=name).first() or Node(pool=pool, name=name)
+    if node.is_online:
+        raise Conflict(f"Pool {pool.name} already has a node {name} online. Give this one another --name.")
+    if node.removed_at and isinstance(authority, JoinToken) and authority.created_at < node.removed_at:
+        raise Forbidden(f"Node {name} was removed after that join token was made. Ask an admin for a new token.")
+    node.credential_digest, node.removed_at = secrets.digest(secret), None
+    node.save()
+    record_event(pool.pk, f"{name} joined.", node=node)
+    live.changed(live.agent_topic(node.pk))
+    return node, secret

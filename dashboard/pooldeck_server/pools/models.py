@@ -1,0 +1,174 @@
+from django.db import models
+from django.utils import timezone
+
+from pooldeck.protocol.names import NAME_CHARS
+from pooldeck.protocol.units import counted, format_bytes
+from pooldeck_server.accounts.models import Project, Secret, User
+
+
+class Pool(models.Model):
+    LOCAL_NAME = "local"
+    LONGEST_GRACE_SECONDS = 3600
+
+    class Backend(models.TextChoices):
+        AGENTS = "agents"
+
+    class Access(models.TextChoices):
+        ADMINS = "admins", "Admins only"
+        LISTED = "listed", "Admins and listed users"
+        MEMBERS = "members", "Members of any project"
+
+    name = models.CharField(max_length=NAME_CHARS, unique=True)
+    backend = models.CharField(max_length=16, choices=Backend, default=Backend.AGENTS)
+    access = models.CharField(max_length=16, choices=Access, default=Access.MEMBERS)
+    submitters = models.ManyToManyField(User, blank=True, related_name="listed_pools")
+    # Some node runs tasks under its agent's own account, where they can read its secrets.
+    shares_account = models.BooleanField(default=False)
+    grace_seconds = models.PositiveIntegerField(default=30)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(shape.gpus and not shape.simulated for shape in self.shapes.all())
+
+    @property
+    def has_simulated_gpus(self) -> bool:
+        return any(shape.simulated for shape in self.shapes.all())
+
+    def admits(self, user: User) -> bool:
+        if user.is_superuser or self.access == self.Access.MEMBERS:
+            return user.is_active
+        return self.access == self.Access.LISTED and user.is_active and user in self.submitters.all()
+
+
+class DefaultPool(models.Model):
+    project = models.OneToOneField(Project, models.CASCADE, related_name="default_pool")
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="+")
+
+    def __str__(self) -> str:
+        return f"{self.pool} for {self.project}"
+
+
+class NodeShape(models.Model):
+    """A kind of node that the pool has. It outlives its nodes, so an empty pool still knows what fits."""
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="shapes")
+    gpus = models.PositiveIntegerField()
+    gpu_model = models.TextField(blank=True)
+    gpu_memory_bytes = models.BigIntegerField(null=True)
+    capability = models.TextField(blank=True)
+    simulated = models.BooleanField(default=False)
+    cpus = models.PositiveIntegerField()
+    memory_bytes = models.BigIntegerField()
+    platform = models.TextField()
+    glibc = models.TextField(blank=True)
+    driver = models.TextField(blank=True)
+    most_nodes = models.PositiveIntegerField(default=1)
+
+    def __str__(self) -> str:
+        gpus = [f"{self.gpus} × {self.gpu_model}"] if self.gpus else []
+        return ", ".join([*gpus, counted(self.cpus, "CPU"), format_bytes(self.memory_bytes)])
+
+
+class Node(models.Model):
+    NOTABLE_SKEW_SECONDS = 5
+
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="nodes")
+    name = models.CharField(max_length=NAME_CHARS)
+    credential_digest = models.CharField(max_length=64, unique=True, editable=False)
+    created_at = models.DateTimeField(default=timezone.now)
+    removed_at = models.DateTimeField(null=True)
+
+    # Names the open socket, so that an old one's closing does not unseat its successor.
+    connection = models.CharField(max_length=32, blank=True)
+    last_seen_at = models.DateTimeField(default=timezone.now)
+    silent = models.BooleanField(default=False)
+    clock_skew_seconds = models.FloatField(default=0)
+    unreadable_messages = models.PositiveBigIntegerField(default=0)
+
+    shape = models.ForeignKey(NodeShape, models.SET_NULL, null=True, related_name="nodes")
+    agent_version = models.TextField(blank=True)
+    hostname = models.TextField(blank=True)
+    os = models.TextField(blank=True)
+    platform = models.TextField(blank=True)
+    glibc = models.TextField(blank=True)
+    python = models.TextField(blank=True)
+    cpus = models.PositiveIntegerField(default=0)
+    memory_bytes = models.BigIntegerField(default=0)
+    driver = models.TextField(blank=True)
+    cuda = models.TextField(blank=True)
+    gpu_error = models.TextField(blank=True)
+    isolated = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["pool", "name"], name="one_node_per_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_online(self) -> bool:
+        return bool(self.connection) and not self.silent
+
+    @property
+    def state(self) -> str:
+        return "removed" if self.removed_at else "online" if self.is_online else "offline"
+
+    @property
+    def present_gpus(self) -> list["Gpu"]:
+        return [gpu for gpu in self.gpus.all() if gpu.present]
+
+    @property
+    def has_skewed_clock(self) -> bool:
+        return abs(self.clock_skew_seconds) > self.NOTABLE_SKEW_SECONDS
+
+
+class Gpu(models.Model):
+    node = models.ForeignKey(Node, models.CASCADE, related_name="gpus")
+    uuid = models.TextField()
+    index = models.PositiveIntegerField()
+    model = models.TextField()
+    memory_bytes = models.BigIntegerField(null=True)
+    capability = models.TextField(blank=True)
+    power_limit_watts = models.FloatField(null=True)
+    simulated = models.BooleanField(default=False)
+    # A card that has left stays on record for the attempts that used it.
+    present = models.BooleanField(default=True)
+    # What the driver sees on it, whether or not that is one of our tasks.
+    occupied_by = models.TextField(blank=True)
+
+    class Meta:
+        ordering = ["index"]
+        verbose_name = "GPU"
+        constraints = [models.UniqueConstraint(fields=["node", "uuid"], name="one_gpu_per_uuid")]
+
+    def __str__(self) -> str:
+        return f"GPU {self.index}"
+
+
+class JoinToken(Secret):
+    """Lets any number of nodes join one pool until it expires."""
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="join_tokens")
+    created_by = models.ForeignKey(User, models.CASCADE, related_name="+")
+
+
+class PoolEvent(models.Model):
+    class Level(models.TextChoices):
+        INFO = "info"
+        WARNING = "warning"
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="events")
+    node = models.ForeignKey(Node, models.CASCADE, null=True, related_name="events")
+    level = models.CharField(max_length=16, choices=Level, default=Level.INFO)
+    message = models.TextField()
+    at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        ordering = ["-pk"]
+
+    def __str__(self) -> str:
+        return self.message

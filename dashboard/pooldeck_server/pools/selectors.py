@@ -1,0 +1,46 @@
+"""Every signed-in user sees every pool and node; what runs on them is the projects' own."""
+
+from django.db.models import Exists, OuterRef, Prefetch, QuerySet
+
+from pooldeck_server.accounts import secrets
+from pooldeck_server.errors import NotFound
+from pooldeck_server.pools.models import JoinToken, Node, NodeShape, Pool
+
+
+def nodes() -> QuerySet[Node]:
+    current = Node.objects.filter(removed_at=None)
+    return current.select_related("pool", "shape").prefetch_related("gpus").order_by("pool__name", "name")
+
+
+def pools() -> QuerySet[Pool]:
+    return Pool.objects.prefetch_related("shapes", "submitters", Prefetch("nodes", nodes())).order_by("name")
+
+
+def with_real_gpus(queryset: QuerySet[Pool], wanted: bool) -> QuerySet[Pool]:
+    real = Exists(NodeShape.objects.filter(pool=OuterRef("pk"), gpus__gt=0, simulated=False))
+    return queryset.filter(real if wanted else ~real)
+
+
+def pool_named(name: str) -> Pool:
+    pool = pools().filter(name=name.strip().lower()).first()
+    if pool is None:
+        known = ", ".join(Pool.objects.order_by("name").values_list("name", flat=True)[:10])
+        hint = f"The pools are: {known}." if known else "An admin makes one with `pooldeck agent --pool NAME`."
+        raise NotFound(f"There is no pool named {name[:80]!r}. {hint}", "no_such_pool")
+    return pool
+
+
+def node_named(pool: Pool, name: str) -> Node:
+    """Removed nodes too, since runs link to them."""
+    node = Node.objects.filter(pool=pool, name=name.strip().lower()).prefetch_related("gpus").first()
+    if node is None:
+        raise NotFound(f"Pool {pool.name} has no node named {name[:80]!r}. Compute > Nodes lists them.")
+    return node
+
+
+def node_with_credential(secret: str) -> Node | None:
+    return Node.objects.filter(credential_digest=secrets.digest(secret), removed_at=None).first()
+
+
+def join_token(secret: str) -> JoinToken | None:
+    return JoinToken.objects.valid().filter(digest=secrets.digest(secret)).select_related("pool").first()

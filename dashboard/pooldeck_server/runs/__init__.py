@@ -1,0 +1,1 @@
+"""Flows, runs, jobs, tasks and attempts, and their states."""

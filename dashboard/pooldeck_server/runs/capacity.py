@@ -1,0 +1,95 @@
+"""How much of each node is booked, free, or taken by someone outside Pooldeck."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pooldeck_server.pools.models import Gpu, Node
+from pooldeck_server.runs.models import Attempt
+from pooldeck_server.runs.selectors import open_attempts
+
+
+@dataclass(frozen=True)
+class Amount:
+    gpus: int = 0
+    millicpus: int = 0
+    memory_bytes: int = 0
+
+    @property
+    def cpus(self) -> float:
+        return self.millicpus / 1000
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.gpus + other.gpus, self.millicpus + other.millicpus, self.memory_bytes + other.memory_bytes)
+
+
+@dataclass(frozen=True)
+class GpuSlot:
+    gpu: Gpu
+    node: Node
+    holder: Attempt | None
+
+    @property
+    def state(self) -> str:
+        if self.holder:
+            return "booked"
+        if not self.node.is_online or self.node.gpu_error:
+            return "unavailable"
+        return "occupied" if self.gpu.occupied_by else "free"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of nodes that are online."""
+
+    total: Amount = Amount()
+    used: Amount = Amount()
+    free: Amount = Amount()
+
+    @property
+    def blocked_gpus(self) -> int:
+        return self.total.gpus - self.used.gpus - self.free.gpus
+
+    def __add__(self, other: "Capacity") -> "Capacity":
+        return Capacity(self.total + other.total, self.used + other.used, self.free + other.free)
+
+
+@dataclass(frozen=True)
+class NodeUse:
+    node: Node
+    attempts: list[Attempt]
+
+    @property
+    def slots(self) -> list[GpuSlot]:
+        holders = {gpu.pk: attempt for attempt in self.attempts for gpu in attempt.gpus.all()}
+        return [GpuSlot(gpu, self.node, holders.get(gpu.pk)) for gpu in self.node.present_gpus]
+
+    @property
+    def capacity(self) -> Capacity:
+        if not self.node.is_online:
+            return Capacity()
+        states = [slot.state for slot in self.slots]
+        total = Amount(len(states), self.node.cpus * 1000, self.node.memory_bytes)
+        used = Amount(
+            states.count("booked"),
+            sum(attempt.millicpus for attempt in self.attempts),
+            sum(attempt.memory_bytes for attempt in self.attempts),
+        )
+        free = Amount(
+            states.count("free"),
+            max(0, total.millicpus - used.millicpus),
+            max(0, total.memory_bytes - used.memory_bytes),
+        )
+        return Capacity(total, used, free)
+
+
+def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:
+    nodes = list(nodes)
+    by_node = defaultdict(list)
+    for attempt in open_attempts().filter(node__in=nodes).select_related("task", "run__flow").prefetch_related("gpus"):
+        by_node[attempt.node_id].append(attempt)
+    return [NodeUse(node, by_node[node.pk]) for node in nodes]
+
+
+def summed(uses: Iterable[NodeUse]) -> Capacity:
+    return sum((use.capacity for use in uses), Capacity())

@@ -1,0 +1,50 @@
+"""What nodes report of attempts. Each function leaves a repeated or outdated report without effect."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+from django.db.models import F
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Ended, Facts, Started
+from pooldeck_server import live
+from pooldeck_server.runs import states
+from pooldeck_server.runs.models import Attempt, AttemptState, Run, Task
+
+
+def started(attempt: Attempt, report: Started, now: datetime) -> None:
+    if attempt.state != AttemptState.ASSIGNED:
+        return
+    # The report may have waited in a spool, so the node's clock is used, corrected and kept plausible.
+    skew_seconds = attempt.node.clock_skew_seconds if attempt.node else 0
+    moment = min(max(report.wall_time - skew_seconds, attempt.assigned_at.timestamp()), now.timestamp())
+    attempt.state, attempt.started_at = AttemptState.RUNNING, datetime.fromtimestamp(moment, UTC)
+    attempt.work_dir, attempt.unix_account = report.work_dir, report.account
+    attempt.save(update_fields=["state", "started_at", "work_dir", "unix_account"])
+    states.settle(Task.objects.filter(pk=attempt.task_id), now)
+
+
+def stated(attempt: Attempt, facts: Facts) -> None:
+    merged = attempt.facts | facts
+    attempt.facts = merged if len(json.dumps(merged)) <= limits.FACTS_BYTES else facts
+    attempt.save(update_fields=["facts"])
+    live.changed(live.run_topic(attempt.run.uuid), live.RUNS)
+
+
+def ended(attempt: Attempt, report: Ended, now: datetime) -> None:
+    if attempt.state == AttemptState.ENDED:
+        return
+    if report.elapsed_seconds:
+        attempt.started_at = attempt.origin
+        attempt.ended_at = attempt.origin + timedelta(seconds=report.elapsed_seconds)
+    else:
+        attempt.ended_at = min(now, attempt.known_until)
+    attempt.state, attempt.end_reason = AttemptState.ENDED, report.reason
+    attempt.exit_code, attempt.signal = report.exit_code, report.signal
+    attempt.message, attempt.stderr_tail = report.message, report.stderr_tail
+    attempt.save()
+    Run.objects.filter(pk=attempt.run_id).update(ended_gpu_seconds=F("ended_gpu_seconds") + attempt.gpu_seconds)
+    states.settle(Task.objects.filter(pk=attempt.task_id), now)
+    live.changed(live.POOLS)
+    if attempt.node_id:
+        live.changed(live.agent_topic(attempt.node_id))

@@ -1,0 +1,100 @@
+from uuid import UUID
+
+from django.db.models import Count, Max, Prefetch, Q, QuerySet
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Role
+from pooldeck_server.errors import NotFound
+from pooldeck_server.runs.models import Attempt, Flow, Job, Run, State, Task
+
+_UUID_CHARS = 32
+
+
+def open_attempts() -> QuerySet[Attempt]:
+    return Attempt.objects.filter(ended_at=None)
+
+
+def runs(caller: Caller) -> QuerySet[Run]:
+    waiting_jobs = Job.objects.filter(tasks__state=State.QUEUED).exclude(waiting_reason="").order_by("pk")
+    return (
+        Run.objects.filter(caller.sees("project_id"))
+        .select_related("project", "flow", "owner", "pool", "code", "parent")
+        .prefetch_related(
+            Prefetch("attempts", open_attempts().select_related("node"), to_attr="open_attempts"),
+            Prefetch("jobs", waiting_jobs, to_attr="waiting_jobs"),
+        )
+        .order_by("-pk")
+    )
+
+
+def gpu_hours(run: Run) -> float:
+    """For a run from `runs`."""
+    attempts: list[Attempt] = run.open_attempts  # type: ignore[attr-defined]
+    return (run.ended_gpu_seconds + sum(attempt.gpu_seconds for attempt in attempts)) / 3600
+
+
+def waiting_reason(run: Run) -> str:
+    """For a run from `runs`."""
+    jobs: list[Job] = run.waiting_jobs  # type: ignore[attr-defined]
+    return jobs[0].waiting_reason if jobs else ""
+
+
+def by_number_or_id(reference: str) -> Q:
+    if reference.isdecimal() and len(reference) < _UUID_CHARS:
+        return Q(pk=int(reference))
+    try:
+        return Q(uuid=UUID(reference))
+    except ValueError:
+        return Q(pk__in=[])
+
+
+def run(caller: Caller, reference: str) -> Run:
+    found = runs(caller).filter(by_number_or_id(reference)).first()
+    if found is None:
+        raise NotFound(f"There is no run {reference[:40]!r} in your projects. `pooldeck runs` lists them.")
+    return found
+
+
+def tasks(caller: Caller) -> QuerySet[Task]:
+    return (
+        Task.objects.filter(caller.sees("run__project_id"))
+        .select_related("run__flow", "job", "latest_attempt__node__pool")
+        .prefetch_related("latest_attempt__gpus")
+    )
+
+
+def task(of_run: Run, reference: str) -> Task:
+    """By name, number or id."""
+    found = of_run.tasks.filter(name=reference).first() or of_run.tasks.filter(by_number_or_id(reference)).first()
+    if found is None:
+        names = ", ".join(of_run.tasks.values_list("name", flat=True)[:8])
+        raise NotFound(f"Run {of_run.pk} has no task {reference[:80]!r}. Its tasks: {names}.")
+    return found
+
+
+def attempts(of_run: Run, task_reference: str | None = None, number: int | None = None) -> QuerySet[Attempt]:
+    found = of_run.attempts.select_related("task")
+    if task_reference:
+        found = found.filter(task=task(of_run, task_reference))
+    return found.filter(number=number) if number else found
+
+
+def flows(caller: Caller) -> QuerySet[Flow]:
+    return (
+        Flow.objects.filter(caller.sees("project_id"))
+        .select_related("project")
+        .annotate(run_count=Count("runs"), latest_run_number=Max("runs__pk"))
+        .order_by("-latest_run_number")
+    )
+
+
+def queued_jobs() -> QuerySet[Job]:
+    """Of every project, in the order of the queue."""
+    waiting = Job.objects.filter(stage=Job.Stage.QUEUED)
+    return waiting.select_related("pool", "run__flow", "run__owner").order_by("pk")
+
+
+def may_cancel(caller: Caller, of_run: Run) -> bool:
+    if caller.task:
+        return caller.task.run_id in (of_run.pk, of_run.parent_id)
+    return caller.has_role(of_run.project_id, Role.MEMBER if of_run.owner_id == caller.user.pk else Role.ADMIN)

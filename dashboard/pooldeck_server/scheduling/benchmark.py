@@ -1,0 +1,95 @@
+"""Turns a request for the squaring benchmark into one task per GPU, or per node on CPUs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from uuid import UUID
+
+from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS
+from pooldeck.protocol.messages import TASK_PYTHON
+from pooldeck.protocol.units import format_bytes
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Project
+from pooldeck_server.errors import Conflict
+from pooldeck_server.pools import selectors as pools
+from pooldeck_server.pools.models import Node, Pool
+from pooldeck_server.runs import actions
+from pooldeck_server.runs.models import Run
+from pooldeck_server.scheduling import admission
+
+FLOW_NAME = "squarings"
+DEVICES = ("auto", "gpu", "cpu")
+
+
+@dataclass(frozen=True)
+class BenchmarkRequest:
+    id: UUID | None = None
+    project: str = Project.DEFAULT_NAME
+    pool: str = ""
+    node: str = ""
+    dim: int = DEFAULT_DIM
+    seconds: int = DEFAULT_SECONDS
+    dtype: str = "fp32"
+    device: str = "auto"
+    threads: int | None = None
+
+
+def submit_benchmark(caller: Caller, request: BenchmarkRequest) -> Run:
+    project = admission.project_to_run_in(caller, request.project)
+    pool = admission.choose_pool(caller, project, request.pool, lambda pool: _rank(pool, request))
+    named = [pools.node_named(pool, request.node)] if request.node else pool.nodes.all()
+    nodes = [node for node in named if node.is_online]
+    where = f"Node {named[0].name}" if request.node else f"Pool {pool.name}"
+    if not nodes:
+        problem = "is offline" if request.node else "has no node online"
+        raise Conflict(f"{where} {problem}. Start `pooldeck agent --pool {pool.name}` there.", "no_node_online")
+    has_gpus = any(node.present_gpus or node.gpu_error for node in nodes) or (pool.has_gpus and not request.node)
+    on_gpus = request.device == "gpu" or (request.device == "auto" and has_gpus)
+    tasks = list(_gpu_tasks(nodes, request) if on_gpus else _cpu_tasks(nodes, request))
+    if not tasks:
+        errors = [f"{node.name}: {node.gpu_error}" for node in nodes if node.gpu_error]
+        advice = errors[0] if errors else "Choose one that has, or measure its CPUs with --device cpu."
+        raise Conflict(f"{where} has no GPU online. {advice}", "no_gpu")
+    params = {name: getattr(request, name) for name in ("dim", "seconds", "dtype", "threads") if getattr(request, name)}
+    new_run = actions.NewRun(project, pool, FLOW_NAME, Run.Kind.BENCHMARK, tasks, id=request.id, params=params)
+    return actions.queue_run(caller, new_run)
+
+
+def _rank(pool: Pool, request: BenchmarkRequest) -> tuple[bool, ...]:
+    online = [node for node in pool.nodes.all() if node.is_online and request.node.lower() in ("", node.name)]
+    return (
+        bool(online),
+        pool.has_gpus != (request.device == "cpu"),
+        pool.has_simulated_gpus == (request.device == "gpu"),
+    )
+
+
+def _command(request: BenchmarkRequest, device: str, memory_bytes: int | None, holder: str) -> list[str]:
+    needed_bytes = 2 * request.dim**2 * (2 if request.dtype.endswith("16") else 4)
+    if memory_bytes and needed_bytes > memory_bytes:
+        sizes = f"need {format_bytes(needed_bytes)}, and {holder} has {format_bytes(memory_bytes)}"
+        raise Conflict(f"The tensor and its product {sizes}. Use a smaller --dim.", "never_fits")
+    options = {"dim": request.dim, "seconds": request.seconds, "dtype": request.dtype, "threads": request.threads}
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    return [TASK_PYTHON, "-m", "pooldeck.benchmark", f"--device={device}", *flags]
+
+
+def _task_name(name: str, node: Node, nodes: list[Node]) -> str:
+    return f"{node.name}/{name}" if len(nodes) > 1 else name
+
+
+def _gpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewTask]:
+    for node in nodes:
+        for gpu in [] if node.gpu_error else node.present_gpus:
+            if gpu.simulated:
+                command = _command(request, "simulated", node.memory_bytes, node.name)
+            else:
+                command = _command(request, "gpu", gpu.memory_bytes, f"{gpu} of {node.name}")
+            name = _task_name(f"gpu-{gpu.index}", node, nodes)
+            yield actions.NewTask(name, command, gpus=1, only_node=node, only_gpu=gpu)
+
+
+def _cpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewTask]:
+    for node in nodes:
+        command = _command(request, "cpu", node.memory_bytes, node.name)
+        millicpus = 1000 * min(request.threads or 1, node.cpus)
+        yield actions.NewTask(_task_name("cpu", node, nodes), command, millicpus=millicpus, only_node=node)

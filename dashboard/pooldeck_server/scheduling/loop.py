@@ -1,0 +1,59 @@
+"""The thread that places jobs, notices silent nodes and thins old readings."""
+
+import logging
+import threading
+from datetime import timedelta
+
+from django.db import connection
+from django.utils import timezone
+
+from pooldeck_server import live
+from pooldeck_server.backends import liveness
+from pooldeck_server.scheduling.dispatch import dispatch
+from pooldeck_server.telemetry.points import roll_up_old_readings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 1.0
+# A longer gap between ticks means that the server was suspended, stalled or failing.
+DEAF_AFTER = timedelta(seconds=5)
+ROLL_UP_EVERY = timedelta(minutes=10)
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._wake = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+        self._listening_since = self._last_tick = self._next_roll_up = timezone.now()
+
+    def start(self) -> None:
+        liveness.forget_connections()
+        for topic in (live.RUNS, live.POOLS):
+            live.subscribe(topic, lambda _: self._wake.set())
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._wake.clear()
+            try:
+                self._tick()
+            except Exception:
+                log.exception("The scheduler's turn failed; it tries again.")
+                connection.close()
+            self._wake.wait(TICK_SECONDS)
+
+    def _tick(self) -> None:
+        now = timezone.now()
+        if now - self._last_tick > DEAF_AFTER:
+            self._listening_since = now
+        liveness.mark_silent_nodes(now, self._listening_since)
+        self._last_tick = now
+        dispatch(now)
+        if now >= self._next_roll_up and not roll_up_old_readings(now):
+            self._next_roll_up = now + ROLL_UP_EVERY

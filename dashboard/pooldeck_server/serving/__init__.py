@@ -1,0 +1,1 @@
+"""The server as a process: first start, uvicorn, and the ASGI stack."""

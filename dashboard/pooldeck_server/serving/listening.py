@@ -1,0 +1,49 @@
+"""Claims the two things that only one server can have: its port and its folder. No Django here."""
+
+import errno
+import fcntl
+import os
+import socket
+from dataclasses import dataclass
+
+from pooldeck.client import config
+from pooldeck.errors import PooldeckError
+
+
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    # How this machine reaches it.
+    url: str
+
+
+def claim(host: str, port: int) -> Listener:
+    _lock_folder()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listening = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise PooldeckError(f"Port {port} is taken. Stop what is using it, or choose another port.") from None
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise PooldeckError(f"Cannot listen on {host}:{port} ({cause}). Choose another host or port.") from None
+    # Accepted sockets inherit it. Without it, a small message can wait 40 ms for the last one's ACK.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address, port = listening.getsockname()[:2]
+    # The "Add a node" page says whether other machines can reach this address.
+    os.environ["POOLDECK_HOST"] = address
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return Listener(listening, f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
+
+
+def _lock_folder() -> None:
+    saved = config.own_server_sign_in_path()
+    saved.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        # Never closed: the lock ends with the process.
+        fcntl.flock(os.open(saved.with_name("lock"), os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        where = config.read_sign_in(saved).url or "another address"
+        raise PooldeckError(
+            f"A server already runs from {config.home()}, at {where}. Use it, or set another POOLDECK_HOME."
+        ) from None

@@ -1,0 +1,34 @@
+"""The ASGI application: pages and API, static files, sockets, and the scheduler's lifetime."""
+
+from pathlib import Path
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from channels.routing import ProtocolTypeRouter
+from django.apps import apps
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from servestatic import ServeStaticASGI
+
+from pooldeck_server.scheduling.loop import Scheduler
+from pooldeck_server.serving.body_limit import BodyLimit
+from pooldeck_server.sockets.routing import router
+
+
+def build_application() -> Any:
+    # With max_age=0 browsers check each file's ETag, so an upgrade never leaves stale scripts.
+    http = ServeStaticASGI(BodyLimit(get_asgi_application()), max_age=0, autorefresh=settings.DEBUG)
+    app_folders = [Path(apps.get_app_config(label).path, "static") for label in ("admin", "drf_spectacular_sidecar")]
+    for folder in (*app_folders, *settings.STATICFILES_DIRS):
+        http.add_files(folder, prefix=settings.STATIC_URL)
+    return ProtocolTypeRouter({"http": http, "websocket": router, "lifespan": _lifespan})
+
+
+async def _lifespan(scope: Any, receive: Any, send: Any) -> None:
+    scheduler = Scheduler()
+    await receive()
+    await sync_to_async(scheduler.start)()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await sync_to_async(scheduler.stop)()
+    await send({"type": "lifespan.shutdown.complete"})

@@ -1,0 +1,172 @@
+"""Django's settings, from POOLDECK_* variables. docs/settings.md lists them."""
+
+import os
+import secrets
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pooldeck import __version__
+from pooldeck.client import config
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits
+
+
+def _number(name: str, default: float, lowest: float) -> float:
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.replace(".", "", 1).isdecimal() or not lowest <= float(text) <= 10**6:
+        raise PooldeckError(f"{name}={text} is not a number from {lowest:g} to 1,000,000. Correct or unset it.")
+    return float(text)
+
+
+def _secret_key(path: Path) -> str:
+    if not path.exists() or not path.stat().st_size:
+        path.write_text(secrets.token_urlsafe(50))
+    return path.read_text()
+
+
+STATE_DIR = config.home() / "server"
+STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
+BLOB_DIR = STATE_DIR / "blobs"
+PUBLIC_URL = config.clean_url(url) if (url := os.environ.get("POOLDECK_PUBLIC_URL")) else ""
+LOST_AFTER_SECONDS = _number("POOLDECK_LOST_AFTER_SECONDS", 30, lowest=3)
+FULL_RATE_READINGS_DAYS = _number("POOLDECK_FULL_RATE_READINGS_DAYS", 7, lowest=0)
+
+_PACKAGE = Path(__file__).resolve().parent
+# Inside the package in a wheel; at the top in a checkout.
+ASSET_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1]
+
+SECRET_KEY = _secret_key(STATE_DIR / "secret-key")
+DEBUG = os.environ.get("POOLDECK_DEBUG") == "1"
+# Nodes reach the server by any of its names, and nothing is served without a credential.
+ALLOWED_HOSTS = ["*"]
+_public = urlsplit(PUBLIC_URL)
+CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if PUBLIC_URL else []
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+# Cookies ignore ports, so Django's default names would collide with any other project on localhost.
+SESSION_COOKIE_NAME = "pooldeck_session"
+CSRF_COOKIE_NAME = "pooldeck_csrf"
+CSRF_FAILURE_VIEW = "pooldeck_server.web.views.errors.csrf_failure"
+DATA_UPLOAD_MAX_MEMORY_SIZE = 2 * limits.MIB
+
+INSTALLED_APPS = [
+    # First, so that its runserver replaces that of staticfiles.
+    "pooldeck_server.serving",
+    "pooldeck_server.web",
+    "pooldeck_server.accounts",
+    "pooldeck_server.pools",
+    "pooldeck_server.environments",
+    "pooldeck_server.storage",
+    "pooldeck_server.runs",
+    "pooldeck_server.telemetry",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_filters",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+    "lucide",
+    "rest_framework",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "pooldeck_server.web.middleware.PageMiddleware",
+]
+ROOT_URLCONF = "pooldeck_server.urls"
+ASGI_APPLICATION = "pooldeck_server.asgi.application"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [ASSET_DIR / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+            "builtins": ["django.templatetags.static", "pooldeck_server.web.templatetags.pooldeck"],
+        },
+    }
+]
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [ASSET_DIR / "static"]
+
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": STATE_DIR / "pooldeck.sqlite3",
+        "OPTIONS": {
+            # FULL: an acknowledged batch is deleted from its spool, so it must survive a power cut.
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+            # A transaction that starts as a reader cannot wait for the write lock; it fails.
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 20,
+        },
+    }
+}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+AUTH_USER_MODEL = "accounts.User"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+LOGIN_URL = LOGOUT_REDIRECT_URL = "sign-in"
+LOGIN_REDIRECT_URL = "overview"
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "pooldeck_server.api.authentication.BearerAuthentication",
+        "pooldeck_server.api.authentication.PageAuthentication",
+    ],
+    "DEFAULT_PERMISSION_CLASSES": ["pooldeck_server.api.authentication.IsCaller"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "pooldeck_server.api.paging.Pages",
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+    "EXCEPTION_HANDLER": "pooldeck_server.api.exceptions.handle",
+    "TEST_REQUEST_DEFAULT_FORMAT": "json",
+    "URL_FORMAT_OVERRIDE": None,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Pooldeck API",
+    "DESCRIPTION": 'Send `Authorization: Bearer TOKEN`. Errors are `{"detail": one line, "code": a word}`.',
+    "VERSION": __version__,
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SERVE_PERMISSIONS": ["pooldeck_server.api.authentication.IsCaller"],
+    "COMPONENT_SPLIT_REQUEST": True,
+    "ENUM_NAME_OVERRIDES": {
+        "RunState": "pooldeck_server.runs.models.State",
+        "AttemptState": "pooldeck_server.runs.models.AttemptState",
+    },
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": f"{STATIC_URL}icon.svg",
+    "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%H:%M:%S"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "INFO"},
+        # A refused request is answered, not logged.
+        "django.request": {"level": "ERROR"},
+        "django.security": {"level": "CRITICAL"},
+    },
+}

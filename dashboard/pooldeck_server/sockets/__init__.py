@@ -1,0 +1,1 @@
+"""The websockets of agents and viewers: translation only."""

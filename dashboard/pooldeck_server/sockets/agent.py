@@ -1,0 +1,108 @@
+"""An agent's socket. Messages go to the writer in order, and are answered in order after their commit."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from django.utils import timezone
+
+from pooldeck.protocol import messages
+from pooldeck.protocol.records import Malformed
+from pooldeck_server import live, writer
+from pooldeck_server.backends import agents
+from pooldeck_server.errors import Refused
+from pooldeck_server.pools.models import Node
+from pooldeck_server.runs.identity import identify
+from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read
+from pooldeck_server.telemetry.ingest import OutOfOrder
+
+# With this many unanswered, the socket is no longer read, which holds the agent back.
+UNANSWERED_MESSAGES = 64
+TEXT_MESSAGE_CHARS = 512 * 1024
+
+
+class AgentConsumer(Consumer):
+    link: agents.Link | None = None
+
+    async def connect(self) -> None:
+        node = await read(identify, self.header(b"authorization"))
+        if not isinstance(node, Node) or self.header(b"origin"):
+            await self.close()
+            return
+        self.link = agents.Link(node.pk, node.credential_digest, uuid.uuid4().hex)
+        self._hello: messages.Hello | None = None
+        self._closing = False
+        self._unanswered: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
+        self._greeted, self._wants_changed = asyncio.Event(), asyncio.Event()
+        await self.accept()
+        self.listen(live.agent_topic(node.pk), lambda _: self._wants_changed.set())
+        self.in_background(self._answer())
+        self.in_background(self._send_wants(self.link))
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        if self.link and not self._closing and (work := self._work_for(self.link, text_data, bytes_data)):
+            await self._unanswered.put(writer.submit(work))
+
+    async def disconnect(self, code: int) -> None:
+        if self.link:
+            writer.submit(partial(agents.part, self.link))
+
+    def _work_for(self, link: agents.Link, text: str | None, batch: bytes | None) -> Callable[[], Any] | None:
+        now = timezone.now()
+        if text is None:
+            return partial(agents.take_batch, link, batch or b"", now)
+        try:
+            message = messages.loads(text if len(text) <= TEXT_MESSAGE_CHARS else "")
+        except Malformed:
+            return partial(agents.count_unreadable, link)
+        if isinstance(message, messages.Hello):
+            self._hello = message
+        elif isinstance(message, messages.Missing):
+            return partial(agents.take_missing, link, message, now)
+        elif isinstance(message, messages.Status):
+            hello, self._hello = self._hello, None
+            return (
+                partial(agents.greet, link, hello, message, now)
+                if hello
+                else partial(agents.take_status, link, message, now)
+            )
+        return None
+
+    async def _answer(self) -> None:
+        try:
+            while True:
+                result = await asyncio.wrap_future(await self._unanswered.get())
+                if isinstance(result, messages.Ack):
+                    await self.send(messages.dumps(result))
+                elif isinstance(result, agents.Greeted):
+                    self._greeted.set()
+        except Refused as refusal:
+            await self._refuse(refusal)
+        except OutOfOrder:
+            await self.close(CLOSE_TRY_AGAIN)
+        finally:
+            # Frees a `receive` that is waiting for room.
+            self._closing = True
+            with contextlib.suppress(asyncio.QueueEmpty):
+                self._unanswered.get_nowait()
+
+    async def _send_wants(self, link: agents.Link) -> None:
+        await self._greeted.wait()
+        while True:
+            self._wants_changed.clear()
+            try:
+                await self.send(messages.dumps(await read(agents.wanted, link)))
+            except Refused as refusal:
+                await self._refuse(refusal)
+                return
+            await self._wants_changed.wait()
+
+    async def _refuse(self, refusal: Refused) -> None:
+        if refusal.code == agents.NODE_REMOVED:
+            # No one will see what its tasks do any more.
+            await self.send(messages.dumps(messages.Wanted([])))
+        await self.close(messages.CLOSE_REFUSED, str(refusal))

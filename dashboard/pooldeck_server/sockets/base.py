@@ -1,0 +1,84 @@
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from channels.db import database_sync_to_async
+from channels.generic.websocket import AsyncWebsocketConsumer
+
+from pooldeck_server import live
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+CLOSE_TRY_AGAIN = 1013
+
+
+async def read(query: Callable[..., T], *arguments: Any) -> T:
+    """In a pool of threads; by default, all sockets would queue for one."""
+    return await database_sync_to_async(query, thread_sensitive=False)(*arguments)
+
+
+class Consumer(AsyncWebsocketConsumer):
+    """Owns its background tasks and its subscriptions, and drops them when the socket ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._closed = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._listeners: dict[str, live.Listener] = {}
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            for topic in list(self._listeners):
+                self.stop_listening(topic)
+
+    async def dispatch(self, message: dict[str, Any]) -> None:
+        # Channels' own hops to a thread for every message, to tidy connections that we do not hold.
+        await getattr(self, message["type"].replace(".", "_"))(message)
+
+    async def send(self, text_data: str) -> None:
+        # Several tasks share the socket, and any of them may have closed it.
+        if not self._closed:
+            await super().send(text_data)
+
+    async def close(self, code: int | None = None, reason: str | None = None) -> None:
+        if not self._closed:
+            self._closed = True
+            with contextlib.suppress(OSError):
+                await super().close(code, reason)
+
+    def header(self, name: bytes) -> bytes:
+        return dict(self.scope["headers"]).get(name, b"")
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except OSError:
+                pass  # The peer has gone, and the disconnect is on its way.
+            except Exception:
+                log.exception("A socket was closed after an error; its peer will connect again.")
+                await self.close(CLOSE_TRY_AGAIN)
+
+        self._tasks.append(asyncio.create_task(guarded()))
+
+    def listen(self, topic: str, handler: Callable[[str], None]) -> None:
+        """The handler runs on the event loop."""
+        loop = asyncio.get_running_loop()
+
+        def listener(message: str) -> None:
+            loop.call_soon_threadsafe(handler, message)
+
+        self.stop_listening(topic)
+        self._listeners[topic] = listener
+        live.subscribe(topic, listener)
+
+    def stop_listening(self, topic: str) -> None:
+        if topic in self._listeners:
+            live.unsubscribe(topic, self._listeners.pop(topic))

@@ -1,0 +1,1 @@
+"""Metrics, readings and logs."""

@@ -1,0 +1,92 @@
+"""Stores each batch exactly once. Call on the writer, which commits before anyone is answered."""
+
+import logging
+from datetime import datetime
+
+from django.db import OperationalError, transaction
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Batch, Column, Envelope, decode
+from pooldeck.protocol.messages import Ack
+from pooldeck.protocol.records import Malformed
+from pooldeck_server import live
+from pooldeck_server.runs import reports
+from pooldeck_server.runs.models import Attempt
+from pooldeck_server.telemetry import feeds, logs, points
+from pooldeck_server.telemetry.models import Stream
+
+log = logging.getLogger(__name__)
+
+
+class OutOfOrder(Exception):
+    """The batch before this one was not stored. The sender must start again from there."""
+
+
+def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime) -> Ack:
+    stream, _ = Stream.objects.get_or_create(attempt=attempt)
+    stream.attempt = attempt
+    if envelope.seq <= stream.stored_seq:
+        return Ack(envelope.attempt, envelope.seq)
+    if envelope.previous > stream.stored_seq:
+        raise OutOfOrder
+    try:
+        batch = decode(body)
+        with transaction.atomic():
+            _advance(stream, envelope.seq)
+            _apply(stream, attempt, batch, now)
+    except OperationalError:
+        raise  # A busy or full database is no fault of the batch.
+    except Exception as error:
+        if not isinstance(error, Malformed):
+            log.exception("Batch %d of attempt %s could not be stored.", envelope.seq, envelope.attempt)
+        return _reject(
+            attempt, envelope, str(error) if isinstance(error, Malformed) else "the server could not store it"
+        )
+    return Ack(envelope.attempt, envelope.seq)
+
+
+def _advance(stream: Stream, seq: int) -> None:
+    stream.missing_batches += seq - stream.stored_seq - 1
+    stream.stored_seq = seq
+
+
+def _reject(attempt: Attempt, envelope: Envelope, reason: str) -> Ack:
+    stream = Stream.objects.get(attempt=attempt)
+    _advance(stream, envelope.seq)
+    stream.rejected_batches += 1
+    stream.last_rejection = reason[:500]
+    stream.save()
+    live.changed(live.run_topic(attempt.run.uuid))
+    return Ack(envelope.attempt, envelope.seq, rejected=stream.last_rejection)
+
+
+def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> None:
+    if batch.started:
+        reports.started(attempt, batch.started, now)
+    has_new_series = points.append(stream, batch)
+    block = logs.append(stream, batch)
+    stream.dropped_records = min(stream.dropped_records + batch.dropped, limits.INTEGER)
+    feeds.publish(stream, batch, block)
+    if batch.facts:
+        reports.stated(attempt, batch.facts)
+    if batch.ended:
+        points.seal(stream)
+        reports.ended(attempt, batch.ended, now)
+    stream.save()
+    # Cards and charts are laid out by the series that there are.
+    if has_new_series or batch.dropped:
+        live.changed(live.run_topic(attempt.run.uuid), live.RUNS)
+
+
+def store_node_readings(node_id: int, readings: dict[str, float], now: datetime) -> None:
+    """These come with the heartbeat and are not spooled, so an outage leaves a gap."""
+    stream, _ = Stream.objects.select_related("node").get_or_create(node_id=node_id)
+    stream.stored_seq += 1
+    time_ms = max(0, round((now - stream.origin).total_seconds() * 1000))
+    batch = Batch(readings={name: Column() for name in readings})
+    for name, value in readings.items():
+        batch.readings[name].append(stream.stored_seq, time_ms, value)
+    if points.append(stream, batch):
+        live.changed(live.POOLS)
+    stream.save()
+    feeds.publish(stream, batch)

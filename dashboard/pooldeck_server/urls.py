@@ -1,0 +1,13 @@
+from django.contrib import admin
+from django.urls import include, path
+
+admin.site.site_header = admin.site.site_title = "Pooldeck admin"
+
+urlpatterns = [
+    path("api/v1/", include("pooldeck_server.api.urls")),
+    path("admin/", admin.site.urls),
+    path("", include("pooldeck_server.web.urls")),
+]
+
+handler400 = "pooldeck_server.web.views.errors.bad_request"
+handler404 = "pooldeck_server.web.views.errors.not_found"

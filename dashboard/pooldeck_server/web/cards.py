@@ -1,0 +1,133 @@
+"""The layout of live cards and charts. The browser fills in the numbers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.pools.models import Gpu
+from pooldeck_server.runs import selectors as runs
+from pooldeck_server.runs.models import Attempt, Run, Task
+from pooldeck_server.telemetry import selectors as telemetry
+from pooldeck_server.telemetry.models import Kind, Series
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """One series as a page shows it. `format` names a function of static/js/format.js."""
+
+    kind: str
+    name: str
+    label: str
+    format: str = "number"
+    top: float | None = None
+    # Known once a benchmark has finished: the whole run's figure, which replaces the last batch's.
+    final: float | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+
+HOST_READINGS = {"cpu_percent": ("CPU", "percent"), "memory_used_bytes": ("Memory", "bytes")}
+GPU_READINGS = {
+    "utilization_percent": ("GPU", "percent"),
+    "memory_used_bytes": ("Memory", "bytes"),
+    "power_watts": ("Power", "watts"),
+    "temperature_celsius": ("Temp", "celsius"),
+    "clock_mhz": ("Clock", "megahertz"),
+}
+_BENCHMARK_FIGURES = {"squarings_per_second": "squarings/s", "tflops": "TFLOP/s", "squarings": "completed"}
+
+
+def host_gauges(cpu_top: float | None = None, memory_top: float | None = None) -> list[Gauge]:
+    tops = {"cpu_percent": cpu_top, "memory_used_bytes": memory_top}
+    return [Gauge(Kind.READING, name, label, unit, tops[name]) for name, (label, unit) in HOST_READINGS.items()]
+
+
+def gpu_gauges(gpu: Gpu) -> list[Gauge]:
+    tops = {
+        "utilization_percent": 100,
+        "memory_used_bytes": gpu.memory_bytes,
+        "power_watts": gpu.power_limit_watts,
+        "temperature_celsius": 100,
+    }
+    return [
+        Gauge(Kind.READING, f"gpu/{gpu.index}/{name}", label, unit, tops.get(name))
+        for name, (label, unit) in GPU_READINGS.items()
+    ]
+
+
+def chart_gauges(series: Iterable[Series]) -> list[Gauge]:
+    gauges = []
+    for one in series:
+        *path, reading = one.name.split("/")
+        known = GPU_READINGS if len(path) == 2 else HOST_READINGS
+        if one.kind == Kind.METRIC:
+            gauges.append(Gauge(one.kind, one.name, one.name))
+        elif reading in known:
+            label, unit = known[reading]
+            words = {"GPU": "utilisation", "Temp": "temperature"}.get(label, label.lower())
+            gauges.append(Gauge(one.kind, one.name, f"GPU {path[1]} {words}" if len(path) == 2 else label, unit))
+    return gauges
+
+
+@dataclass(frozen=True)
+class Card:
+    task: Task
+    attempt: Attempt | None
+    may_cancel: bool
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.task.run.kind == Run.Kind.BENCHMARK
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return list(self.attempt.gpus.all()) if self.attempt else []
+
+    @property
+    def is_simulated(self) -> bool:
+        return any(gpu.simulated for gpu in self.gpus)
+
+    @property
+    def device(self) -> str:
+        """What the task says that it used, else what it was given."""
+        if self.attempt and (stated := self.attempt.facts.get("device_name")):
+            return str(stated)[:100]
+        gpus = [gpu for gpu in self.gpus if not gpu.simulated]
+        return "" if not gpus else gpus[0].model if len(gpus) == 1 else f"{len(gpus)} × {gpus[0].model}"
+
+    @property
+    def figures(self) -> list[Gauge]:
+        shown = getattr(getattr(self.attempt, "stream", None), "card_metrics", [])
+        if not self.is_benchmark:
+            return [Gauge(Kind.METRIC, series.name, series.name) for series in shown[:3]]
+        if self.attempt is None or (self.task.is_final and not shown):
+            return []
+        finals = {name: value for name, value in self.attempt.facts.items() if isinstance(value, int | float)}
+        return [Gauge(Kind.METRIC, name, label, final=finals.get(name)) for name, label in _BENCHMARK_FIGURES.items()]
+
+    @property
+    def gauge_rows(self) -> list[tuple[str, list[Gauge]]]:
+        if self.attempt is None or (self.task.is_final and self.attempt.started_at is None):
+            return []
+        real = [gpu for gpu in self.gpus if not gpu.simulated]
+        rows = [(str(gpu) if len(real) > 1 else "", gpu_gauges(gpu)[:4]) for gpu in real]
+        return rows or [("", host_gauges())]
+
+
+def cards(caller: Caller, tasks: Iterable[Task]) -> list[Card]:
+    return [
+        Card(
+            task,
+            task.latest_attempt,
+            not task.is_final and not task.cancel_requested and runs.may_cancel(caller, task.run),
+        )
+        for task in tasks
+    ]
+
+
+def card_tasks(caller: Caller) -> QuerySet[Task]:
+    return runs.tasks(caller).prefetch_related(telemetry.card_metrics("latest_attempt__stream"))

@@ -1,0 +1,54 @@
+"""What the pages' views share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django import forms
+from django.conf import settings
+from django.core.paginator import Page, Paginator
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from pooldeck.errors import PooldeckError
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import User
+from pooldeck_server.errors import Forbidden
+
+PAGE_ROWS = 50
+
+
+def caller_of(request: HttpRequest) -> Caller:
+    assert isinstance(request.user, User)
+    return Caller(request.user)
+
+
+def posted(request: HttpRequest) -> Any:
+    """A form's data: None unless the request is a POST."""
+    return request.POST if request.method == "POST" else None
+
+
+def carried_out(form: forms.BaseForm, action: Callable[..., Any]) -> Any:
+    """Call the action with a valid form's values. A refusal joins the form's errors, so nothing typed is lost."""
+    if not form.is_valid():
+        return None
+    try:
+        return action(**form.cleaned_data) or True
+    except Forbidden:
+        raise
+    except PooldeckError as refusal:
+        form.add_error(None, str(refusal))
+        return None
+
+
+def page_of(request: HttpRequest, rows: QuerySet, size: int = PAGE_ROWS) -> Page:
+    return Paginator(rows, size).get_page(request.GET.get("page"))
+
+
+def own_path(candidate: str | None, otherwise: str) -> str:
+    is_own = candidate and candidate.startswith("/") and url_has_allowed_host_and_scheme(candidate, allowed_hosts=None)
+    return candidate if candidate and is_own else otherwise
+
+
+def server_address(request: HttpRequest) -> str:
+    return settings.PUBLIC_URL or f"{request.scheme}://{request.get_host()}"

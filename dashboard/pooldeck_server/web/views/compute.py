@@ -1,0 +1,125 @@
+"""Pools, the queue and nodes, as everyone sees them."""
+
+from dataclasses import dataclass
+
+from django.db.models import Count, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.utils import timezone
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.selectors import projects
+from pooldeck_server.pools import selectors
+from pooldeck_server.pools.filters import PoolFilter
+from pooldeck_server.pools.models import Pool, PoolEvent
+from pooldeck_server.runs import capacity
+from pooldeck_server.runs.selectors import queued_jobs
+from pooldeck_server.scheduling.benchmark import BenchmarkRequest, submit_benchmark
+from pooldeck_server.scheduling.policy import Need
+from pooldeck_server.telemetry.models import Series
+from pooldeck_server.web.cards import chart_gauges, gpu_gauges, host_gauges
+from pooldeck_server.web.forms import BenchmarkForm
+from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted
+
+EVENTS = 30
+NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
+
+
+@dataclass(frozen=True)
+class PoolPanel:
+    pool: Pool
+    uses: list[capacity.NodeUse]
+    capacity: capacity.Capacity
+    queued_count: int
+    benchmark_form: BenchmarkForm | None
+
+    @property
+    def online_count(self) -> int:
+        return sum(use.node.is_online for use in self.uses)
+
+    @property
+    def latest_events(self) -> QuerySet[PoolEvent]:
+        return self.pool.events.all()[:3]
+
+
+def _benchmark_form(caller: Caller, pool: Pool) -> BenchmarkForm | None:
+    form = BenchmarkForm(caller, auto_id=f"benchmark-{pool.pk}-%s")
+    return form if form.has_project and pool.admits(caller.user) else None
+
+
+def _panel(caller: Caller, pool: Pool) -> PoolPanel:
+    uses = capacity.of_nodes(pool.nodes.all())
+    form = _benchmark_form(caller, pool) if any(use.node.is_online for use in uses) else None
+    return PoolPanel(pool, uses, capacity.summed(uses), queued_jobs().filter(pool=pool).count(), form)
+
+
+def _own_project_ids(caller: Caller) -> set[int]:
+    return set(projects(caller).values_list("pk", flat=True))
+
+
+def pool_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    pool_filter = PoolFilter(request.GET, selectors.pools())
+    panels = [_panel(caller, pool) for pool in pool_filter.qs]
+    return render(
+        request, "compute/pools.html", {"panels": panels, "only_gpus": pool_filter.form.cleaned_data.get("has_gpus")}
+    )
+
+
+def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
+    found = selectors.pool_named(pool)
+    context = {
+        "pool": found,
+        "panel": _panel(caller_of(request), found),
+        "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by("pk"),
+        "page": page_of(request, found.events.all(), EVENTS),
+    }
+    return render(request, "compute/pool.html", context)
+
+
+def queue(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, queued_jobs())
+    rows = [(job, Need(job.gpus, job.millicpus, job.memory_bytes)) for job in page]
+    context = {"page": page, "rows": rows, "own_projects": _own_project_ids(caller_of(request))}
+    return render(request, "compute/queue.html", context)
+
+
+def node_list(request: HttpRequest) -> HttpResponse:
+    page = page_of(request, selectors.nodes(), 100)
+    return render(request, "compute/nodes.html", {"page": page, "uses": capacity.of_nodes(page)})
+
+
+def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
+    caller, found_pool = caller_of(request), selectors.pool_named(pool)
+    found = selectors.node_named(found_pool, node)
+    (use,) = capacity.of_nodes([found])
+    span = request.GET["range"] if request.GET.get("range") in NODE_RANGES else "15m"
+    context = {
+        "pool": found_pool,
+        "node": found,
+        "use": use,
+        "gpu_panels": [(slot, gpu_gauges(slot.gpu)) for slot in use.slots],
+        "host_gauges": host_gauges(100, found.memory_bytes),
+        "charts": chart_gauges(Series.objects.filter(stream__node=found).order_by("name")),
+        "ranges": NODE_RANGES,
+        "range": span,
+        "range_seconds": NODE_RANGES[span],
+        "now": timezone.now(),
+        "events": found.events.all()[:8],
+        "own_projects": _own_project_ids(caller),
+        "benchmark_form": _benchmark_form(caller, found_pool) if found.is_online else None,
+    }
+    return render(request, "compute/node.html", context)
+
+
+def benchmark(request: HttpRequest, pool: str) -> HttpResponse:
+    """Where the Benchmark buttons post. It is a page only when something must be corrected."""
+    caller, found, node = caller_of(request), selectors.pool_named(pool), request.GET.get("node", "")
+    form = BenchmarkForm(caller, posted(request))
+    run = carried_out(
+        form, lambda **options: submit_benchmark(caller, BenchmarkRequest(pool=pool, node=node, **options))
+    )
+    if run:
+        return redirect("run", run.pk)
+    context = {"title": f"Benchmark {node or found.name}", "form": form, "action": "Run benchmark"}
+    return render(request, "form_page.html", context)

@@ -1,0 +1,38 @@
+from datetime import timedelta
+
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils import timezone
+
+from pooldeck_server.pools import selectors as pools
+from pooldeck_server.runs import capacity
+from pooldeck_server.runs import selectors as runs
+from pooldeck_server.runs.models import State
+from pooldeck_server.web.cards import card_tasks, cards
+from pooldeck_server.web.pages import caller_of
+
+CARDS = 12
+ROWS = 8
+FAILURES_SHOWN_FOR = timedelta(days=1)
+
+
+def overview(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    own_runs, running = runs.runs(caller), card_tasks(caller).filter(state=State.RUNNING)
+    recently_failed = Q(state=State.FAILED, ended_at__gte=timezone.now() - FAILURES_SHOWN_FOR)
+    nodes = list(pools.nodes())
+    context = {
+        "cards": cards(caller, running[:CARDS]),
+        "running_count": running.count(),
+        "waiting": own_runs.filter(state=State.QUEUED).reverse()[:ROWS],
+        "waiting_count": own_runs.filter(state=State.QUEUED).count(),
+        "troubled_runs": own_runs.filter(recently_failed | Q(state=State.LOST))[:ROWS],
+        "troubled_nodes": [node for node in nodes if node.silent or node.gpu_error or node.has_skewed_clock][:ROWS],
+        "recent_runs": own_runs[:ROWS],
+        "nodes": nodes,
+        "online_count": sum(node.is_online for node in nodes),
+        "capacity": capacity.summed(capacity.of_nodes(nodes)),
+        "simulated_count": sum(gpu.simulated for node in nodes if node.is_online for gpu in node.present_gpus),
+    }
+    return render(request, "overview.html", context)

@@ -1,0 +1,143 @@
+"""The Settings pages: account, tokens, projects and users."""
+
+from functools import partial
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.forms import SetPasswordForm
+from django.db import transaction
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from pooldeck_server import live
+from pooldeck_server.accounts import actions, selectors
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.links import sign_in_path
+from pooldeck_server.accounts.models import Project, Role, User
+from pooldeck_server.pools.actions import set_default_pool
+from pooldeck_server.pools.models import DefaultPool
+from pooldeck_server.web import forms
+from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted, server_address
+
+
+def account(request: HttpRequest) -> HttpResponse:
+    user = caller_of(request).user
+    # No old password is asked for: someone who forgot it comes in by a link, and a session can make links.
+    form = SetPasswordForm(user, posted(request))
+    form.fields["new_password1"].help_text = "At least 8 characters, and not a common one."
+    form.fields["new_password2"].label, form.fields["new_password2"].help_text = "Once more", ""
+    if form.is_valid():
+        update_session_auth_hash(request, form.save())
+        live.changed(live.ACCESS)
+        messages.success(request, "Saved your password and signed out your other browsers.")
+        return redirect("account")
+    return render(request, "settings/account.html", {"form": form})
+
+
+def tokens(request: HttpRequest) -> HttpResponse:
+    caller, form = caller_of(request), forms.TokenForm(posted(request))
+    made = carried_out(form, partial(actions.create_token, caller))
+    context = {
+        "form": forms.TokenForm() if made else form,
+        "secret": made[1] if made else "",
+        "tokens": selectors.tokens(caller),
+        "login_command": f"pooldeck login {server_address(request)}",
+    }
+    return render(request, "settings/tokens.html", context)
+
+
+@require_POST
+def revoke_token(request: HttpRequest, token: int) -> HttpResponse:
+    actions.revoke_token(caller_of(request), token)
+    messages.success(request, "Revoked the token.")
+    return redirect("tokens")
+
+
+def project_list(request: HttpRequest) -> HttpResponse:
+    caller, form = caller_of(request), forms.NameForm(posted(request))
+    if project := carried_out(form, partial(actions.create_project, caller)):
+        return redirect("project", project.name)
+    projects = selectors.projects(caller).annotate(member_count=Count("memberships"))
+    rows = [(project, caller.role_in(project.pk)) for project in projects]
+    return render(request, "settings/projects.html", {"form": form, "rows": rows})
+
+
+def project_page(request: HttpRequest, project: str) -> HttpResponse:
+    caller = caller_of(request)
+    found = selectors.project_named(caller, project)
+    form = forms.MemberForm(posted(request))
+    if carried_out(form, partial(actions.set_role, caller, found)):
+        messages.success(request, f"{form.cleaned_data['username']} now has the {form.cleaned_data['role']} role.")
+        return redirect("project", found.name)
+    default_pool = DefaultPool.objects.filter(project=found).values_list("pool__name", flat=True).first()
+    context = {
+        "project": found,
+        "form": form,
+        "default_pool": default_pool,
+        "pool_form": forms.DefaultPoolForm(initial={"pool": default_pool}),
+        "memberships": found.memberships.select_related("user").order_by("user__username"),
+        "roles": Role.choices,
+        "may_manage": caller.has_role(found.pk, Role.ADMIN),
+    }
+    return render(request, "settings/project.html", context)
+
+
+@require_POST
+def remove_member(request: HttpRequest, project: str) -> HttpResponse:
+    caller, username = caller_of(request), request.POST.get("username", "")
+    actions.set_role(caller, selectors.project_named(caller, project), username, None)
+    messages.success(request, f"{username} is no longer in the project.")
+    return redirect("projects") if username == caller.user.username else redirect("project", project)
+
+
+@require_POST
+def default_pool(request: HttpRequest, project: str) -> HttpResponse:
+    caller = caller_of(request)
+    action = partial(set_default_pool, caller, selectors.project_named(caller, project))
+    if carried_out(forms.DefaultPoolForm(request.POST), action):
+        messages.success(request, "Saved the default pool.")
+    else:
+        messages.error(request, "There is no such pool. Choose one from the list.")
+    return redirect("project", project)
+
+
+def _link_for(request: HttpRequest, user: User) -> str:
+    secret = actions.create_sign_in_link(caller_of(request), user)
+    return server_address(request) + sign_in_path(secret, reverse("account"))
+
+
+@transaction.atomic
+def _invite(caller: Caller, project: Project | None, role: Role, **user_fields: Any) -> User:
+    user = actions.create_user(caller, **user_fields)
+    if project:
+        actions.set_role(caller, project, user.username, role)
+    return user
+
+
+def user_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    users, form = selectors.users(caller), forms.NewUserForm(posted(request))
+    invited = carried_out(form, partial(_invite, caller))
+    context = {
+        "page": page_of(request, users.prefetch_related("memberships__project"), 100),
+        "form": forms.NewUserForm() if invited else form,
+        "person": invited,
+        "link": _link_for(request, invited) if invited else "",
+    }
+    return render(request, "settings/users.html", context)
+
+
+def user_page(request: HttpRequest, user: int) -> HttpResponse:
+    caller = caller_of(request)
+    person, wants_link = get_object_or_404(selectors.users(caller), pk=user), "link" in request.POST
+    initial = {"unix_account": person.unix_account, "is_admin": person.is_superuser, "is_active": person.is_active}
+    form = forms.EditUserForm(None if wants_link else posted(request), initial=initial)
+    if carried_out(form, partial(actions.update_user, caller, person)):
+        messages.success(request, f"Saved {person.username}.")
+        return redirect("users")
+    context = {"person": person, "form": form, "link": _link_for(request, person) if wants_link else ""}
+    return render(request, "settings/user.html", context)

@@ -1,0 +1,47 @@
+// Numbers with their units. Elements name one of `formats` in data-format.
+
+const whole = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+const BYTE_UNITS = ["B", "KB", "MB", "GB", "TB", "PB"];
+// NVML's bits. Idling and clocks that an admin set are left out: they hold back no work unasked.
+const THROTTLE_REASONS = [
+  [0x04, "power cap"],
+  [0x08, "hardware slowdown"],
+  [0x10, "sync boost"],
+  [0x60, "heat"],
+  [0x80, "power brake"],
+];
+
+function number(value) {
+  const size = Math.abs(value);
+  if (!Number.isFinite(value)) return String(value);
+  if (size >= 1e15 || (size < 1e-4 && size > 0)) return value.toExponential(3);
+  // Trailing zeros stay, so that a changing figure keeps its width.
+  return size >= 1000 || Number.isInteger(value) ? whole.format(value) : value.toPrecision(4);
+}
+
+function bytes(value) {
+  const power = Math.min(Math.max(0, Math.floor(Math.log2(value) / 10)), BYTE_UNITS.length - 1);
+  const scaled = value / 1024 ** power;
+  return `${Number(scaled.toFixed(scaled < 100 ? 1 : 0))} ${BYTE_UNITS[power]}`;
+}
+
+export const formats = {
+  number,
+  bytes,
+  percent: (value) => `${whole.format(value)}%`,
+  watts: (value) => `${whole.format(value)} W`,
+  celsius: (value) => `${whole.format(value)} °C`,
+  megahertz: (value) => `${whole.format(value)} MHz`,
+  throttle: (bits) => THROTTLE_REASONS.filter(([bit]) => bits & bit).map(([, words]) => words).join(", ") || "none",
+};
+
+export function duration(seconds) {
+  const total = Math.max(0, Math.floor(seconds));
+  const [hours, minutes] = [Math.floor(total / 3600), Math.floor(total / 60) % 60];
+  const twoDigits = (part) => String(part).padStart(2, "0");
+  return `${hours ? `${hours}:${twoDigits(minutes)}` : minutes}:${twoDigits(total % 60)}`;
+}
+
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}

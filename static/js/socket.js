@@ -1,0 +1,101 @@
+// The page's one websocket. Each topic's handler gets a snapshot, then only what is newer.
+
+const CLOSE_SIGNED_OUT = 4401;
+// The server sends a pulse every 5 s.
+const SILENCE_MS = 12000;
+const LONGEST_RETRY_MS = 5000;
+
+const subscriptions = new Map();
+let socket, silenceTimer, lastHeard;
+let retryMs = 250;
+
+export function subscribe(topic, handler) {
+  const subscription = { handler, cursor: null };
+  subscriptions.set(topic, subscription);
+  if (socket) send({ subscribe: topic });
+  else connect();
+  return () => {
+    if (subscriptions.get(topic) !== subscription) return;
+    subscriptions.delete(topic);
+    send({ unsubscribe: topic });
+  };
+}
+
+function send(message) {
+  if (socket.readyState === WebSocket.OPEN) socket.send(JSON.stringify(message));
+}
+
+function connect() {
+  const url = new URL(`${document.body.dataset.root}ws/live/`, location.href);
+  url.protocol = url.protocol.replace("http", "ws");
+  socket = new WebSocket(url);
+  socket.onopen = () => {
+    for (const [topic, subscription] of subscriptions) {
+      subscription.cursor = null;
+      send({ subscribe: topic });
+    }
+  };
+  socket.onmessage = (event) => receive(JSON.parse(event.data));
+  socket.onclose = (event) => (event.code === CLOSE_SIGNED_OUT ? location.reload() : reconnect());
+  expectNews();
+}
+
+function expectNews() {
+  clearTimeout(silenceTimer);
+  silenceTimer = setTimeout(reconnect, SILENCE_MS);
+}
+
+function reconnect() {
+  clearTimeout(silenceTimer);
+  socket.onopen = socket.onmessage = socket.onclose = null;
+  socket.close();
+  // The first retry usually works, and a notice that only flashes is noise.
+  if (retryMs > 250) showOffline(true);
+  setTimeout(connect, retryMs * (0.5 + Math.random()));
+  retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS);
+}
+
+function showOffline(isOffline) {
+  const notice = document.getElementById("offline");
+  const since = (lastHeard ?? new Date(performance.timeOrigin)).toLocaleTimeString();
+  if (isOffline) notice.lastElementChild.textContent = `Reconnecting. What you see is from ${since}.`;
+  notice.hidden = !isOffline;
+}
+
+function receive(message) {
+  if (retryMs > 250) showOffline(false);
+  retryMs = 250;
+  lastHeard = new Date();
+  expectNews();
+  const subscription = subscriptions.get(message.topic);
+  if (!subscription) return;
+  if (message.type === "delta" && (subscription.cursor === null || message.cursor <= subscription.cursor)) return;
+  subscription.cursor = message.cursor ?? subscription.cursor;
+  subscription.handler(message);
+}
+
+/** An element that follows the topic in its `topic` attribute while it is on the page. */
+export class LiveElement extends HTMLElement {
+  static observedAttributes = ["topic"];
+  #unsubscribe;
+
+  connectedCallback() {
+    this.resubscribe();
+  }
+
+  disconnectedCallback() {
+    this.#unsubscribe?.();
+    this.#unsubscribe = null;
+  }
+
+  attributeChangedCallback(_name, before, after) {
+    if (this.#unsubscribe && before !== after) this.resubscribe();
+  }
+
+  resubscribe() {
+    this.#unsubscribe?.();
+    const topic = this.getAttribute("topic");
+    const handle = (message) => message.type !== "refused" && this.receive(message);
+    this.#unsubscribe = topic ? subscribe(topic, handle) : () => {};
+  }
+}
