@@ -46,16 +46,20 @@ class LiveCard extends LiveElement {
 
   showStaleness() {
     const silentSeconds = (performance.now() - this.#heardAt) / 1000;
-    const expectsData = ["running", "lost", "online", "offline"].includes(this.getAttribute("state"));
-    const isStale = expectsData && silentSeconds > STALE_SECONDS;
+    const isStale = this.#expectsData() && silentSeconds > STALE_SECONDS;
     this.#internals.states[isStale ? "add" : "delete"]("stale");
     setText(this.querySelector("[data-stale]"), isStale ? `No data for ${duration(silentSeconds)}` : "");
   }
 
+  #expectsData() {
+    return ["running", "lost", "online", "offline"].includes(this.getAttribute("state"));
+  }
+
   #draw() {
     for (const figure of this.querySelectorAll("[data-figure]")) setText(figure, this.#figure(figure.dataset));
+    const isGrowing = this.#expectsData();
     for (const spark of this.querySelectorAll("[data-spark]")) {
-      spark.innerHTML = sparkPaths(this.#series.get(spark.dataset.spark), spark.dataset);
+      spark.innerHTML = sparkPaths(this.#series.get(spark.dataset.spark), spark.dataset, isGrowing);
     }
     for (const bar of this.querySelectorAll("[data-progress]")) {
       bar.value = this.#series.get(bar.dataset.progress)?.value.findLast(Number.isFinite) ?? 0;
@@ -73,12 +77,12 @@ class LiveCard extends LiveElement {
   }
 }
 
-function sparkPaths(points, { top, fromZero, window: windowSeconds }) {
+function sparkPaths(points, { top, fromZero, window: windowSeconds }, isGrowing) {
   if (!points) return "";
   const end = points.time.at(-1);
   const start = Math.max(points.time[0], windowSeconds ? end - windowSeconds : -Infinity);
   // Until the window has filled, the line grows from the left.
-  const span = Math.max(end - start, Math.min(Number(windowSeconds ?? 0), 60), 1e-3);
+  const span = Math.max(end - start, isGrowing ? Math.min(Number(windowSeconds ?? 0), 60) : 0, 1e-3);
   const shown = points.time
     .map((time, index) => [time, points.value[index]])
     .filter(([time, value]) => time >= start && Number.isFinite(value));

@@ -15,8 +15,10 @@ function number(value) {
   const size = Math.abs(value);
   if (!Number.isFinite(value)) return String(value);
   if (size >= 1e15 || (size < 1e-4 && size > 0)) return value.toExponential(3);
-  // Trailing zeros stay, so that a changing figure keeps its width.
-  return size >= 1000 || Number.isInteger(value) ? whole.format(value) : value.toPrecision(4);
+  if (size >= 1000) return whole.format(value);
+  // A rounded figure keeps its trailing zeros, and so its width; an exact one such as 0.001 needs none.
+  const rounded = value.toPrecision(4);
+  return Number(rounded) === value ? String(value) : rounded;
 }
 
 function bytes(value) {

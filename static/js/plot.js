@@ -52,6 +52,7 @@ export class Plot {
 
   show(rows) {
     this.#rows = rows;
+    this.#plot.root.classList.toggle("has-data", rows.x.length > 0);
     this.#plot.setData([rows.x, rows.last.map((value) => (Number.isFinite(value) ? value : null)), rows.max, rows.min]);
     this.#showReadout();
   }
@@ -88,7 +89,7 @@ export class Plot {
         },
         {
           ...axis,
-          size: 66,
+          size: this.unit === "megahertz" ? 78 : 60,
           space: 32,
           grid: { stroke: () => colour("line"), width: 1 },
           ...(isReading ? { incrs: this.unit === "bytes" ? BYTE_STEPS : WHOLE_STEPS } : {}),

@@ -1,6 +1,5 @@
 """The API's shapes as terminal tables. Cells are Text, so that users' words are never read as markup."""
 
-import shlex
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
@@ -10,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from pooldeck.protocol.units import format_bytes, format_duration, format_number
+from pooldeck.protocol.units import format_bytes, format_command, format_duration, format_number
 
 Shape = dict[str, Any]
 STATE_STYLES = {
@@ -90,7 +89,7 @@ def run_details(run: Shape) -> Group:
         "State": _state(run),
         "Cause": run["cause"],
         "Waiting": run["waiting_reason"],
-        "Command": shlex.join(run["command"]),
+        "Command": format_command(run["command"]),
         "Parameters": ", ".join(f"{name}={value}" for name, value in run["params"].items()),
         "Owner": run["owner"],
         "Pool": run["pool"],

@@ -1,6 +1,9 @@
 """Quantities as people read and type them. A GB is 1024³ bytes, as on a GPU's box."""
 
+from __future__ import annotations
+
 import re
+import shlex
 
 from pooldeck.errors import PooldeckError
 
@@ -38,3 +41,10 @@ def format_number(value: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{format_number(count)} {noun}{'' if count == 1 else 's'}"
+
+
+def format_command(words: list[str]) -> str:
+    """As it would be typed. shlex alone makes five characters of every single quote."""
+    return " ".join(
+        f'"{word}"' if re.fullmatch(r"""[^"$`\\!']*'[^"$`\\!]*""", word) else shlex.quote(word) for word in words
+    )

@@ -79,10 +79,12 @@ def _or_null(value: float) -> float | None:
 
 def _summary(column: Column) -> tuple[float | None, ...]:
     finite = list(filter(math.isfinite, column.values))
-    # Divided first, since a sum of large values may overflow.
-    mean = sum(value / len(finite) for value in finite) if finite else None
-    last = _or_null(column.values[-1])
-    return last, min(finite, default=None), max(finite, default=None), mean, len(finite), len(column.values)
+    low = high = mean = None
+    if finite:
+        low, high = min(finite), max(finite)
+        # Values near the largest float overflow a plain sum, and rounding can still carry this one over.
+        mean = min(max(sum(value / len(finite) for value in finite), low), high)
+    return _or_null(column.values[-1]), low, high, mean, len(finite), len(column.values)
 
 
 def read_journal(stream: Stream, only: Container[str] | None = None) -> dict[SeriesKey, Samples]:

@@ -1,7 +1,7 @@
 """The layout of live cards and charts. The browser fills in the numbers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 
 from django.db.models import QuerySet
 
@@ -10,7 +10,7 @@ from pooldeck_server.pools.models import Gpu
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Run, Task
 from pooldeck_server.telemetry import selectors as telemetry
-from pooldeck_server.telemetry.models import Kind, Series
+from pooldeck_server.telemetry.models import Kind
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ GPU_READINGS = {
     "temperature_celsius": ("Temp", "celsius"),
     "clock_mhz": ("Clock", "megahertz"),
 }
+_CHART_WORDS = {"GPU": "utilisation", "Temp": "temperature"}
 _BENCHMARK_FIGURES = {"squarings_per_second": "squarings/s", "tflops": "TFLOP/s", "squarings": "completed"}
 
 
@@ -59,18 +60,14 @@ def gpu_gauges(gpu: Gpu) -> list[Gauge]:
     ]
 
 
-def chart_gauges(series: Iterable[Series]) -> list[Gauge]:
-    gauges = []
-    for one in series:
-        *path, reading = one.name.split("/")
-        known = GPU_READINGS if len(path) == 2 else HOST_READINGS
-        if one.kind == Kind.METRIC:
-            gauges.append(Gauge(one.kind, one.name, one.name))
-        elif reading in known:
-            label, unit = known[reading]
-            words = {"GPU": "utilisation", "Temp": "temperature"}.get(label, label.lower())
-            gauges.append(Gauge(one.kind, one.name, f"GPU {path[1]} {words}" if len(path) == 2 else label, unit))
-    return gauges
+def reading_charts(gpus: Iterable[Gpu], recorded: Container[str]) -> list[Gauge]:
+    """Those that have readings, in a fixed order."""
+    charts = [
+        replace(gauge, label=f"{gpu} {_CHART_WORDS.get(gauge.label, gauge.label.lower())}")
+        for gpu in gpus
+        for gauge in gpu_gauges(gpu)
+    ]
+    return [chart for chart in charts + host_gauges() if chart.name in recorded]
 
 
 @dataclass(frozen=True)
@@ -110,12 +107,13 @@ class Card:
         return [Gauge(Kind.METRIC, name, label, final=finals.get(name)) for name, label in _BENCHMARK_FIGURES.items()]
 
     @property
-    def gauge_rows(self) -> list[tuple[str, list[Gauge]]]:
-        if self.attempt is None or (self.task.is_final and self.attempt.started_at is None):
+    def gauge_rows(self) -> list[list[Gauge]]:
+        # The first readings come after a second.
+        if self.attempt is None or (self.task.is_final and (self.attempt.duration_seconds or 0) < 1):
             return []
-        real = [gpu for gpu in self.gpus if not gpu.simulated]
-        rows = [(str(gpu) if len(real) > 1 else "", gpu_gauges(gpu)[:4]) for gpu in real]
-        return rows or [("", host_gauges())]
+        real = {gpu: gpu_gauges(gpu) for gpu in self.gpus if not gpu.simulated}
+        rows = [[replace(gauges[0], label=str(gpu)), *gauges[1:4]] for gpu, gauges in real.items()]
+        return rows or [host_gauges()]
 
 
 def cards(caller: Caller, tasks: Iterable[Task]) -> list[Card]:

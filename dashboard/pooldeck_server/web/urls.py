@@ -1,4 +1,6 @@
+from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.views import LoginView, LogoutView
+from django.templatetags.static import static
 from django.urls import path
 from django.views.generic import RedirectView
 
@@ -7,6 +9,7 @@ from pooldeck_server.web.views import compute, overview, pool_admin, runs, sessi
 urlpatterns = [
     path("", overview.overview, name="overview"),
     path("healthz", sessions.health),
+    path("favicon.ico", login_not_required(RedirectView.as_view(url=static("icon.svg")))),
     path("sign-in/", LoginView.as_view(template_name="sign_in.html", redirect_authenticated_user=True), name="sign-in"),
     path("sign-in/link/", sessions.sign_in_by_link, name="sign-in-link"),
     path("sign-out/", LogoutView.as_view(), name="sign-out"),

@@ -1,7 +1,6 @@
 import functools
 import math
 import re
-import shlex
 from datetime import datetime
 from typing import Any
 
@@ -35,7 +34,7 @@ STATE_ICONS = {
 register.filter("bytes", lambda size: "Unavailable" if size is None else units.format_bytes(size))
 register.filter("counted", units.counted)
 register.filter("duration", units.format_duration)
-register.filter("shell_words", shlex.join)
+register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
 register.filter("gpu_hours", selectors.gpu_hours)
 # In a template, `mapping.items` would find a user's key named "items" first.
@@ -57,7 +56,9 @@ def skew(seconds: float) -> str:
 @register.filter
 def outline(run: Run) -> str:
     """What a run was asked to do, in one short line."""
-    return (shlex.join(run.command) or ", ".join(f"{name}={value}" for name, value in run.params.items()))[:200]
+    return (units.format_command(run.command) or ", ".join(f"{name}={value}" for name, value in run.params.items()))[
+        :200
+    ]
 
 
 @register.filter

@@ -17,7 +17,7 @@ from pooldeck_server.runs.selectors import queued_jobs
 from pooldeck_server.scheduling.benchmark import BenchmarkRequest, submit_benchmark
 from pooldeck_server.scheduling.policy import Need
 from pooldeck_server.telemetry.models import Series
-from pooldeck_server.web.cards import chart_gauges, gpu_gauges, host_gauges
+from pooldeck_server.web.cards import gpu_gauges, host_gauges, reading_charts
 from pooldeck_server.web.forms import BenchmarkForm
 from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted
 
@@ -94,13 +94,18 @@ def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
     found = selectors.node_named(found_pool, node)
     (use,) = capacity.of_nodes([found])
     span = request.GET["range"] if request.GET.get("range") in NODE_RANGES else "15m"
+    real_gpus = [gpu for gpu in found.present_gpus if not gpu.simulated]
+    charted = [gpu for gpu in real_gpus if str(gpu.index) == request.GET.get("gpu")] or real_gpus[:1]
+    recorded = set(Series.objects.filter(stream__node=found).values_list("name", flat=True))
     context = {
         "pool": found_pool,
         "node": found,
         "use": use,
         "gpu_panels": [(slot, gpu_gauges(slot.gpu)) for slot in use.slots],
         "host_gauges": host_gauges(100, found.memory_bytes),
-        "charts": chart_gauges(Series.objects.filter(stream__node=found).order_by("name")),
+        "charts": reading_charts(charted, recorded),
+        "real_gpus": real_gpus,
+        "charted": charted,
         "ranges": NODE_RANGES,
         "range": span,
         "range_seconds": NODE_RANGES[span],

@@ -83,7 +83,7 @@ def add_node(request: HttpRequest, pool: str) -> HttpResponse:
         "pool": found,
         "secret": secret,
         "commands": {
-            "terminal": _join_command(reach.url, found.name, secret, "sh -s --"),
+            "terminal": _join_command(reach.url, found.name, secret, "sh"),
             "service": _join_command(reach.url, found.name, secret, "sudo -E sh -s -- --service"),
         },
         "hours": actions.JOIN_TOKEN_HOURS,

@@ -13,7 +13,7 @@ from pooldeck_server.runs.filters import RunFilter
 from pooldeck_server.runs.models import State
 from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind, Series
-from pooldeck_server.web.cards import Card, card_tasks, cards, chart_gauges
+from pooldeck_server.web.cards import Gauge, card_tasks, cards, reading_charts
 from pooldeck_server.web.pages import caller_of, own_path, page_of
 
 CARDS_PER_PAGE = 64
@@ -65,16 +65,16 @@ def task_page(request: HttpRequest, run: str, task: int) -> HttpResponse:
     chosen = next((one for one in attempts if str(one.number) == request.GET.get("attempt")), found.latest_attempt)
     series = Series.objects.filter(stream__attempt=chosen) if chosen else Series.objects.none()
     page = page_of(request, series.filter(kind=Kind.METRIC), CHARTS_PER_PAGE)
-    card: Card = cards(caller, [found])[0]
+    recorded = set(series.filter(kind=Kind.READING).values_list("name", flat=True))
     context = {
         "run": found_run,
         "task": found,
-        "card": card,
+        "card": cards(caller, [found])[0],
         "attempts": attempts,
         "attempt": chosen,
         "page": page,
-        "metric_charts": chart_gauges(page),
-        "reading_charts": chart_gauges(series.filter(kind=Kind.READING).order_by("name")),
+        "metric_charts": [Gauge(one.kind, one.name, one.name) for one in page],
+        "reading_charts": reading_charts(chosen.gpus.all(), recorded) if chosen else [],
     }
     return render(request, "runs/task.html", context)
 

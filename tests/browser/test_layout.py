@@ -1,0 +1,40 @@
+from playwright.sync_api import expect
+
+PAGES = [
+    *("/", "/runs/", "/runs/1/", "/runs/1/tasks/1/", "/runs/404/", "/flows/"),
+    *(
+        "/compute/pools/",
+        "/compute/queue/",
+        "/compute/nodes/",
+        "/compute/pools/lab/",
+        "/compute/pools/lab/nodes/node-1/",
+    ),
+    *("/compute/pools/lab/add-node/", "/compute/pools/lab/settings/"),
+    *("/settings/", "/settings/tokens/", "/settings/projects/default/", "/settings/users/"),
+]
+
+
+def test_every_page_fits_a_phone_even_with_long_names(lab, visit):
+    lab.wait_for(lab.submit("raise ValueError('y' * 900)", flow="x" * 200), "failed")
+    page = visit(lab)
+    page.set_viewport_size({"width": 390, "height": 800})
+    for path in PAGES:
+        page.goto(lab.url + path)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
+
+
+def test_the_theme_follows_the_system_until_it_is_switched(lab, visit):
+    page = visit(lab)
+
+    def is_dark():
+        return page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0] < 128")
+
+    page.emulate_media(color_scheme="dark")
+    assert is_dark()
+    page.get_by_role("button", name="Switch between light and dark").press("Enter")
+    page.reload()
+    assert not is_dark()
+
+
+def test_the_openapi_page_lists_the_routes(lab, visit):
+    expect(visit(lab, "/api/v1/docs/").locator('[data-path="/api/v1/runs/{id}/series/"]')).to_be_visible()

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+
+def open_task(site, visit, run):
+    return visit(site, f"/runs/{run}/tasks/{site.run(run)['tasks'][0]['number']}/")
+
+
+def test_colours_render_and_everything_else_stays_text(lab, visit):
+    run = lab.submit(r"""
+        import sys, time
+        print("x" * 2_000_000)
+        print("\x1b[31mred <i>markup</i>\x1b[2K \x1b]8;;http://elsewhere.example\x07link\x1b]8;;\x07")
+        print("<img src=x onerror=alert(1)> \x1b]unfinished")
+        sys.stdout.buffer.write(b"bad \xff byte\n")
+        sys.stderr.write("10%\r55%")
+        time.sleep(600)
+    """)
+    page = open_task(lab, visit, run)
+    expect(page.locator("[data-open]")).to_have_text("55%")
+    expect(page.locator("[data-lines] .log-line").last).to_have_text("bad \ufffd byte")
+    expect(page.locator("live-log .ansi-red-fg")).to_have_text("red <i>markup</i> link")
+    expect(page.locator("live-log")).to_contain_text("<img src=x onerror=alert(1)> ]unfinished")
+    assert page.locator("[data-lines] :is(img, i, a)").count() == 0
+    lab.post(f"runs/{run}/cancel/")
+
+
+def test_the_log_follows_holds_still_for_a_reader_and_reaches_back(lab, visit):
+    run = lab.submit("""
+        import os, time
+        print("\\n".join(f"line {number}" for number in range(1, 5001)))
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        print("\\n".join(f"line {number}" for number in range(5001, 60_001)))
+    """)
+    lab.wait_for_line(run, "line 5000")
+    page = open_task(lab, visit, run)
+    lines = page.locator("[data-lines] .log-line")
+    expect(lines.last).to_have_text("line 5000")
+    expect(lines.last).to_be_in_viewport()
+
+    page.get_by_role("button", name="Show earlier lines").click()
+    expect(lines.first).to_have_text("line 3701")
+    reading = page.get_by_text("line 4701", exact=True)
+    expect(reading).to_be_in_viewport()
+    Path(lab.attempt(run)["work_dir"], "go").touch()
+    expect(page.locator("live-card .state")).to_have_text("completed")
+    expect(reading).to_be_in_viewport()
+
+    page.get_by_role("button", name="Jump to the end").click()
+    expect(lines.last).to_have_text("line 60000")
+    numbers = [int(text.split()[1]) for text in lines.all_text_contents()]
+    assert numbers == list(range(numbers[0], 60_001))

@@ -1,0 +1,75 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.site import Site
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A developer's machine may lack Chromium or root; CI may not."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing, but: {report.longrepr[2]}"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if skipped:
+        terminalreporter.section("not run")
+    for report in skipped:
+        terminalreporter.line(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")
+
+
+@pytest.fixture(scope="session")
+def migrated_database(tmp_path_factory):
+    """Saves each test's server its first migration."""
+    site = Site(tmp_path_factory.mktemp("template"))
+    manage = Path(__file__).parents[1] / "manage.py"
+    assert site.spawn([sys.executable, manage, "migrate"]).wait() == 0
+    return site.home / "server" / "pooldeck.sqlite3"
+
+
+def prepared_site(folder, database, **variables):
+    site = Site(folder, **variables)
+    (site.home / "server").mkdir(mode=0o700, parents=True)
+    shutil.copy(database, site.home / "server")
+    return site
+
+
+def closed_cleanly(site):
+    site.close()
+    for path in site.outputs.values():
+        assert "Traceback" not in path.read_text(), path.read_text()
+
+
+@pytest.fixture
+def new_site(tmp_path, migrated_database):
+    """Not started yet. A test fails if any of its processes printed a traceback."""
+    site = prepared_site(tmp_path, migrated_database)
+    yield site
+    closed_cleanly(site)
+
+
+@pytest.fixture
+def site(new_site):
+    return new_site.start_server()
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, migrated_database):
+    """A server and one CPU node in pool "lab", for tests that leave both as they found them."""
+    site = prepared_site(tmp_path_factory.mktemp("lab"), migrated_database)
+    try:
+        site.start_server().start_agent()
+        yield site
+    finally:
+        closed_cleanly(site)

@@ -1,0 +1,157 @@
+import math
+from datetime import timedelta
+
+import pytest
+
+from pooldeck.protocol.batch import Batch, Envelope, encode
+from pooldeck.protocol.messages import GpuReading
+from pooldeck_server.backends import agents
+from pooldeck_server.runs import actions
+from pooldeck_server.telemetry import logs, points
+from pooldeck_server.telemetry.ingest import OutOfOrder
+from pooldeck_server.telemetry.models import Chunk, JournalEntry
+from tests.support.cluster import columns
+
+
+@pytest.fixture
+def run(cluster):
+    cluster.add_node()
+    return cluster.running()
+
+
+def delivery(run):
+    return run.shown["tasks"][0]["attempts"][0]["delivery"]
+
+
+def test_a_repeated_batch_is_acknowledged_and_stored_once(run):
+    body = encode(Batch(metrics=columns({"loss": {1: 0.5}})))
+    assert run.deliver(body, seq=2, previous=1) == run.deliver(body, seq=2, previous=0)
+    assert run.shown["summary"]["loss"]["count"] == 1
+
+
+def test_a_batch_cannot_pass_one_that_was_not_stored(run):
+    with pytest.raises(OutOfOrder):
+        run.deliver(encode(Batch()), seq=3, previous=2)
+
+
+def test_batches_that_the_node_no_longer_has_are_counted(run):
+    run.deliver(encode(Batch()), seq=5, previous=1)
+    assert delivery(run)["missing_batches"] == 3
+
+
+def test_a_rejected_batch_is_counted_once_and_blocks_nothing(run):
+    assert "header" in run.send(b"junk").rejected
+    run.deliver(b"junk", seq=run.seq, previous=0)
+    assert run.log(loss={1: 0.5}).rejected == ""
+    assert (delivery(run)["rejected_batches"], run.series("loss")["last"]) == (1, [0.5])
+
+
+def test_a_batch_that_trips_the_server_is_undone_and_rejected(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logs, "append", lambda *_: 1 / 0)
+        assert run.log(loss={1: 0.5}).rejected
+    run.log(loss={2: 0.25})
+    assert (run.series("loss")["step"], run.shown["summary"]["loss"]["count"]) == ([2], 1)
+
+
+def test_a_node_cannot_write_to_anothers_attempt(cluster, run):
+    stranger = cluster.add_node("node-2")
+    message = Envelope(str(run.attempt.uuid), 2, 0).wrap(encode(Batch(metrics=columns({"loss": {1: 0.5}}))))
+    assert agents.take_batch(stranger.link, message, cluster.now).rejected
+    assert run.shown["summary"] == {}
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+def test_nan_and_infinity_survive_and_stay_out_of_the_extremes(run, sealed):
+    run.log(loss={0: 3.0, 1: math.inf, 2: 1.0})
+    run.log(loss={3: -math.inf, 4: math.nan}, only_nan={0: math.nan})
+    if sealed:
+        run.exit()
+    series = run.series("loss")
+    assert series["last"] == [3.0, "Infinity", 1.0, "-Infinity", "NaN"]
+    assert (series["max"], series["nonfinite"]) == ([3.0, None, 1.0, None, None], [0, 1, 0, 1, 1])
+    assert run.shown["summary"] == {
+        "loss": {"last": "NaN", "min": 1.0, "max": 3.0, "mean": 2.0, "count": 5},
+        "only_nan": {"last": "NaN", "min": None, "max": None, "mean": None, "count": 1},
+    }
+
+
+def test_the_summary_covers_every_point(run):
+    for batch in ({0: 1.0}, {1: 9.0, 2: 2.0}, {3: 4.0}):
+        run.log(accuracy=batch)
+    assert run.shown["summary"]["accuracy"] == {
+        "last": 4.0,
+        "min": 1.0,
+        "max": 9.0,
+        "mean": pytest.approx(4),
+        "count": 4,
+    }
+
+
+def test_huge_values_do_not_overflow_the_summary(run):
+    for step in (0, 3):
+        run.log(loss=dict.fromkeys(range(step, step + 3), 1.7976931348623157e308))
+    assert run.shown["summary"]["loss"]["mean"] == pytest.approx(1.7976931348623157e308)
+
+
+def test_a_spike_survives_at_every_zoom_across_chunks_and_journal(run, monkeypatch):
+    monkeypatch.setattr(points, "SEAL_AT_POINTS", 15_000)
+    for start in range(0, 50_000, 10_000):
+        run.log(loss={step: 99.0 if step == 23_456 else step / 1e6 for step in range(start, start + 10_000)})
+    assert (
+        Chunk.objects.filter(series__name="loss").count(),
+        JournalEntry.objects.filter(stream__node=None).count(),
+    ) == (40, 1)
+
+    for query in ({"buckets": 10}, {"buckets": 1000}, {"buckets": 7, "start": 23_000, "end": 45_000}):
+        series = run.series("loss", **query)
+        assert len(series["step"]) <= query["buckets"]
+        assert sorted(series["max"])[-2:] == [query.get("end", 49_999) / 1e6, 99.0]
+        assert min(series["min"]) == query.get("start", 0) / 1e6
+    assert run.series("loss", start=23_455, end=23_457)["last"] == [0.023455, 99.0, 0.023457]
+
+
+def test_after_a_resume_the_newest_attempt_wins_and_the_older_stays_viewable(cluster, run):
+    run.log(loss={1: 1.0, 2: 1.0, 3: 1.0})
+    actions.assign(run.row.jobs.get(), run.attempt.node, [], cluster.now)
+    run.seq = 0
+    run.log(loss={2: 2.0})
+    assert run.series("loss")["last"] == [1.0, 2.0]
+    assert run.series("loss", attempt=1)["last"] == [1.0, 1.0, 1.0]
+
+
+def test_old_readings_become_minutes_while_metrics_stay_whole(cluster, run):
+    values = {step: float(step % 7) for step in range(600)}
+    run.send(Batch(metrics=columns({"loss": values}), readings=columns({"cpu_percent": values})))
+    run.exit(seconds=600)
+    assert points.roll_up_old_readings(cluster.now + timedelta(days=6)) == 0
+    assert points.roll_up_old_readings(cluster.now + timedelta(days=8)) == 1
+
+    minutes = run.series("cpu_percent", kind="reading")
+    assert len(minutes["step"]) in (10, 11)
+    assert (minutes["min"][1], minutes["max"][1], round(minutes["last"][1])) == (0, 6, 3)
+    assert len(run.series("loss")["step"]) == 600
+
+
+def test_a_nodes_missing_reading_is_absent_rather_than_zero(cluster):
+    node = cluster.add_node(gpus=1)
+    node.beat(gpus={"GPU-node-1-0": GpuReading(utilization_percent=0)})
+    path = f"nodes/{node.node.pk}/series/"
+    assert cluster.get(path, name="gpu/0/utilization_percent")["last"] == [0]
+    assert cluster.api.get(f"/api/v1/{path}?name=gpu/0/power_watts").json()["code"] == "no_such_series"
+
+
+def test_logs_page_forwards_and_backwards(cluster, run, monkeypatch):
+    monkeypatch.setattr(logs, "PAGE_LINES", 4)
+    for start in range(1, 10, 3):
+        run.print(*map(str, range(start, start + 3)))
+    run.send(Batch(open_lines={"stderr": "40%"}))
+
+    first = cluster.get(f"runs/{run.number}/logs/")
+    second = cluster.get(f"runs/{run.number}/logs/", after=first["cursor"])
+    assert [(line["line"], line["text"]) for line in first["results"] + second["results"]] == [
+        (number, str(number)) for number in range(1, 10)
+    ]
+    assert (first["more"], second["more"], second["open_lines"][0]["text"]) == (True, False, "40%")
+    tail = cluster.get(f"runs/{run.number}/logs/tail/", before_line=8, count=5)
+    assert [line["text"] for line in tail["results"]] == ["3", "4", "5", "6", "7"]

@@ -1,0 +1,159 @@
+import re
+
+import pytest
+from django.contrib import admin
+from django.core.management import call_command
+from django.db import connection
+from django.test import Client
+from django.test.utils import CaptureQueriesContext
+
+from pooldeck_server.accounts.models import Membership, User
+from tests.support.cluster import api_with, browser_of
+
+MARKUP = "<script>alert(1)</script>"
+LISTS = ["/", "/runs/", "/flows/", "/compute/pools/", "/compute/queue/", "/compute/nodes/"]
+
+
+@pytest.fixture
+def browser(cluster):
+    return browser_of(cluster.admin)
+
+
+@pytest.mark.parametrize("path", LISTS)
+def test_an_empty_page_shows_the_command_that_fills_it(browser, path):
+    assert re.search(r"<code>pooldeck \w+", browser.get(path).text)
+
+
+def test_a_failed_run_has_its_cause_on_top_and_users_text_stays_text(cluster, browser):
+    cluster.add_node(gpus=1)
+    run = cluster.running(flow=MARKUP, command=["echo", MARKUP], gpus=1)
+    run.log(**{MARKUP: {1: 1.0}})
+    run.exit(1, message=f"ValueError: `{MARKUP}`")
+    for path in ["/", "/runs/", "/flows/", f"/runs/{run.number}/tasks/{run.attempt.task_id}/", f"/runs/{run.number}/"]:
+        page = browser.get(path).text
+        assert MARKUP not in page
+        assert "&lt;script&gt;" in page
+    assert page.index("ValueError") < page.index("<live-card")
+
+
+def test_pages_and_lists_make_as_many_queries_for_many_runs_as_for_few(cluster, browser):
+    def count_queries():
+        with CaptureQueriesContext(connection) as queries:
+            for path in [*LISTS, "/api/v1/runs/", "/api/v1/pools/", "/api/v1/nodes/", "/api/v1/jobs/"]:
+                assert browser.get(path).status_code == 200
+        return len(queries)
+
+    def add_work(number):
+        cluster.add_node(f"node-{number}", gpus=1)
+        cluster.running(flow=f"flow-{number}", gpus=1).log(loss={1: 1.0})
+
+    add_work(0)
+    waiting = cluster.submit(gpus=1)
+    few = count_queries()
+    waiting.cancel()
+    for number in range(1, 6):
+        add_work(number)
+    for _ in range(3):
+        cluster.submit(gpus=1)
+    assert count_queries() == few
+
+
+def test_page_and_api_share_the_filter(cluster, browser):
+    cluster.add_node()
+    cluster.running(flow="lenet").exit(1)
+    cluster.running(flow="resnet")
+    for query, names in {"state=failed": ["lenet"], "q=NET": ["resnet", "lenet"], "pool=none": []}.items():
+        assert [run["flow"] for run in browser.get(f"/api/v1/runs/?{query}").json()["results"]] == names
+        assert [run.flow.name for run in browser.get(f"/runs/?{query}").context["page"]] == names
+    assert "Use one of queued" in browser.get("/runs/?state=done").text
+    assert "Use one of queued" in browser.get("/api/v1/runs/?state=done").json()["detail"]
+
+
+@pytest.mark.parametrize(
+    "odd", ["0", "-1", "9" * 5000, "²", "٣", "%00", "%ff", "nan", "1e999", "a%20b"], ids=lambda text: text[:6]
+)
+def test_odd_addresses_never_give_a_server_error(cluster, browser, odd):
+    cluster.add_node()
+    run = cluster.running()
+    run.log(loss={1: 1.0})
+    queries = ["runs/?page", "runs/?q", "runs/?page_size", "pools/?has_gpus", "nodes/1/series/?name"]
+    queries += [f"runs/{run.number}/series/?name=loss&{key}" for key in ("buckets", "start", "task", "attempt", "name")]
+    queries += [f"runs/{run.number}/logs/?after", f"runs/{run.number}/logs/tail/?before_line"]
+    paths = [f"/api/v1/{query}={odd}" for query in queries]
+    paths += [f"{root}{kind}/{odd}/" for root in ("/", "/api/v1/", "/compute/") for kind in ("runs", "pools", "nodes")]
+    paths += [
+        f"/runs/?page={odd}&q={odd}",
+        f"/runs/1/tasks/{odd}/",
+        f"/settings/users/{odd}/",
+        f"/sign-in/link/?token={odd}",
+    ]
+    for path in paths:
+        assert browser.get(path).status_code < 500, path
+
+
+def test_an_admin_invites_a_user_who_sets_a_password_and_makes_a_token(cluster, browser):
+    page = browser.post("/settings/users/", {"username": "Newcomer", "project": "default", "role": "viewer"}).text
+    link = re.search(r"(/sign-in/link/[^<]+)<", page)[1].replace("&amp;", "&")
+    newcomer = Client()
+    assert "no password yet" in newcomer.get(link, follow=True).text
+    newcomer.post("/settings/", {"new_password1": "tensor squared", "new_password2": "tensor squared"})
+    assert Client().post("/sign-in/", {"username": "newcomer", "password": "tensor squared"}).url == "/"
+
+    secret = re.search(r"pdu_\w{48}", newcomer.post("/settings/tokens/", {"name": "laptop"}).text)[0]
+    assert secret not in newcomer.get("/settings/tokens/").text
+    assert api_with(secret).get("/api/v1/projects/").json()["results"][0]["role"] == "viewer"
+    newcomer.post(f"/settings/tokens/{User.objects.get(username='Newcomer').tokens.get().pk}/revoke/")
+    assert api_with(secret).get("/api/v1/me/").status_code == 401
+
+
+def test_projects_are_made_staffed_and_given_a_pool(cluster, browser):
+    cluster.add_node()
+    cluster.add_user("colleague")
+    page = browser.post("/settings/projects/", {"name": "Vision"}).url
+    browser.post(page, {"username": "colleague", "role": "admin"})
+    browser.post(f"{page}default-pool/", {"pool": "lab"})
+    membership = Membership.objects.get()
+    assert (membership.project.name, membership.role, membership.project.default_pool.pool.name) == (
+        "vision",
+        "admin",
+        "lab",
+    )
+    browser.post(f"{page}remove-member/", {"username": "colleague"})
+    assert not Membership.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "data", "words"),
+    [
+        ("/settings/projects/", {"name": "my project"}, "is no project name"),
+        ("/settings/users/", {"username": "ADMIN", "role": "member"}, "already a user"),
+        ("/settings/users/1/", {"unix_account": "kept"}, "your own access"),
+        ("/compute/new-pool/", {"name": "lab"}, "already a pool"),
+        (
+            "/compute/pools/lab/benchmark/",
+            {"dim": 3, "seconds": 5, "dtype": "fp32", "project": "default"},
+            "equal to 16",
+        ),
+    ],
+)
+def test_a_refused_form_says_why_and_keeps_what_was_typed(cluster, browser, path, data, words):
+    cluster.add_node()
+    page = browser.post(path, data).text
+    assert words in page
+    assert f'value="{next(iter(data.values()))}"' in page
+
+
+def test_every_page_of_djangos_admin_opens(cluster, browser):
+    cluster.add_node(gpus=1)
+    cluster.running(gpus=1)
+    for model in admin.site._registry:
+        path = f"/admin/{model._meta.app_label}/{model._meta.model_name}/"
+        assert browser.get(path).status_code == 200
+        for row in model.objects.all():
+            assert browser.get(f"{path}{row.pk}/change/").status_code == 200
+
+
+def test_the_openapi_schema_is_valid_and_complete(browser, tmp_path):
+    call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema.yaml")
+    schema = browser.get("/api/v1/schema/", headers={"Accept": "application/json"}).json()
+    assert {"/api/v1/runs/", "/api/v1/runs/{id}/series/", "/api/v1/pools/"} <= schema["paths"].keys()

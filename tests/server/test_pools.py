@@ -1,0 +1,146 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from pooldeck_server.backends import agents, liveness
+from pooldeck_server.errors import Conflict, Forbidden, Refused
+from pooldeck_server.pools import actions, selectors
+from pooldeck_server.pools.models import JoinToken, Pool
+from tests.support.cluster import api_with, browser_of
+
+
+def badged(cluster):
+    return {pool["name"] for pool in cluster.get("pools/")["results"] if pool["has_gpus"]}
+
+
+def test_exactly_the_pools_with_real_gpus_have_the_badge(cluster):
+    cluster.add_node(pool="real", gpus=2)
+    cluster.add_node(pool="pretend", gpus=2, simulated=True)
+    cluster.add_node(pool="plain")
+    assert badged(cluster) == {"real"}
+    assert [pool["name"] for pool in cluster.get("pools/", has_gpus="true")["results"]] == ["real"]
+
+    browser = browser_of(cluster.admin)
+    assert browser.get("/compute/pools/").text.count("Has access to GPUs") == 1
+    filtered = browser.get("/compute/pools/?has_gpus=true").text
+    assert ('id="pool-real"' in filtered, 'id="pool-pretend"' in filtered, 'id="pool-plain"' in filtered) == (1, 0, 0)
+
+
+def test_a_shape_outlives_its_node_until_an_admin_forgets_it(cluster):
+    node = cluster.add_node(gpus=8)
+    pool = selectors.pool_named("lab")
+    with pytest.raises(Conflict):
+        actions.forget_shape(cluster.admin, pool, pool.shapes.get().pk)
+    liveness.remove_node(cluster.admin, node.node)
+    assert badged(cluster) == {"lab"}
+    assert cluster.submit(gpus=8).state == "queued"
+
+    actions.forget_shape(cluster.admin, pool, pool.shapes.get().pk)
+    assert badged(cluster) == set()
+
+
+def test_like_nodes_share_a_shape_and_an_upgrade_replaces_it(cluster):
+    nodes = [cluster.add_node(f"n{i}", gpus=2, driver="535", memory_bytes=2**36 + 4096 * i) for i in range(2)]
+    assert [shape["most_nodes"] for shape in cluster.get("pools/lab/")["shapes"]] == [2]
+    for node in nodes:
+        node.greet(gpus=2, driver="580")
+    assert [shape["driver"] for shape in cluster.get("pools/lab/")["shapes"]] == ["580"]
+
+
+def test_a_driver_fault_keeps_the_shape_and_takes_cpu_work_only(cluster):
+    node = cluster.add_node(gpus=1)
+    node.greet(gpus=0, gpu_error="Reboot the node.")
+    on_gpu, on_cpu = cluster.submit(gpus=1), cluster.submit()
+    cluster.tick()
+    assert badged(cluster) == {"lab"}
+    assert on_gpu.shown["waiting_reason"] == "node-1 takes no GPU work: Reboot the node."
+    assert on_cpu.attempt is not None
+
+
+def test_simulated_and_real_gpus_never_share_a_pool(cluster):
+    cluster.add_node(gpus=1)
+    with pytest.raises(Refused, match="cannot share a pool"):
+        cluster.add_node("node-2", gpus=1, simulated=True)
+
+
+def test_a_newer_agent_is_told_which_one_to_install(cluster):
+    with pytest.raises(Refused, match="newer than the server") as refusal:
+        cluster.add_node(protocol=2)
+    assert len(str(refusal.value).encode()) <= 123
+
+
+def test_a_node_without_isolation_closes_its_pool_until_an_admin_opens_it(cluster):
+    member = cluster.add_user("member", default="member")
+    actions.create_pool(cluster.admin, "lab")
+    early = cluster.submit(member)
+    node = cluster.add_node(isolated=False)
+    cluster.tick()
+    assert early.attempt is None
+    with pytest.raises(Forbidden, match="do not isolate"):
+        cluster.submit(member, pool="lab")
+
+    actions.update_pool(cluster.admin, selectors.pool_named("lab"), access=Pool.Access.LISTED, submitters=[member.user])
+    node.greet(isolated=False)
+    cluster.tick()
+    assert early.attempt is not None
+
+
+def join(token, pool="lab", name="node-9"):
+    return api_with(token).post("/api/v1/nodes/join/", {"pool": pool, "name": name})
+
+
+def test_a_join_token_is_for_one_pool_and_expires(cluster):
+    _, secret = actions.create_join_token(cluster.admin, actions.create_pool(cluster.admin, "lab"))
+    assert "is for pool lab" in join(secret, pool="other").json()["detail"]
+    credential = join(secret, pool="LAB").json()["credential"]
+    assert selectors.node_with_credential(credential).name == "node-9"
+
+    JoinToken.objects.update(expires_at=timezone.now() - timedelta(seconds=1))
+    assert join(secret).status_code == 401
+
+
+def test_a_name_cannot_be_taken_from_a_node_that_is_online_or_was_removed(cluster):
+    node = cluster.add_node()
+    _, secret = actions.create_join_token(cluster.admin, node.node.pool)
+    assert join(secret, name="node-1").status_code == 409
+    liveness.remove_node(cluster.admin, node.node)
+    assert join(secret, name="node-1").status_code == 403
+    assert join(actions.create_join_token(cluster.admin, node.node.pool)[1], name="node-1").status_code == 201
+
+
+def test_an_old_sockets_closing_does_not_unseat_its_successor(cluster):
+    node = cluster.add_node()
+    old, node.link = node.link, agents.Link(node.node.pk, node.node.credential_digest, "new")
+    node.greet()
+    agents.part(old)
+    assert cluster.get("nodes/")["results"][0]["state"] == "online"
+
+
+def test_capacity_tells_free_from_used_and_from_outside_use(cluster):
+    node = cluster.add_node(gpus=4)
+    cluster.running(gpus=1, cpus=2.5)
+    node.beat(occupied={"GPU-node-1-0": "1 process", "GPU-node-1-3": "1 process"})
+    capacity = cluster.get("pools/lab/")["capacity"]
+    assert [(capacity[part]["gpus"], capacity[part]["cpus"]) for part in ("total", "used", "free")] == [
+        (4, 8),
+        (1, 2.5),
+        (2, 5.5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("bound", "host", "public", "warnings", "address"),
+    [
+        ("127.0.0.1", "127.0.0.1:8600", "", ["bound to loopback", "no TLS"], "http://127.0.0.1:8600"),
+        ("0.0.0.0", "deck.example:8600", "", ["no TLS"], "http://deck.example:8600"),
+        ("127.0.0.1", "127.0.0.1:8600", "https://deck.example", [], "https://deck.example"),
+    ],
+)
+def test_add_a_node_says_what_stands_in_the_way(cluster, settings, monkeypatch, bound, host, public, warnings, address):
+    monkeypatch.setenv("POOLDECK_HOST", bound)
+    settings.PUBLIC_URL = public
+    actions.create_pool(cluster.admin, "lab")
+    page = browser_of(cluster.admin).post("/compute/pools/lab/add-node/", headers={"Host": host}).text
+    assert [words for words in ("bound to loopback", "no TLS") if words in page] == warnings
+    assert f"POOLDECK_URL={address} POOLDECK_POOL=lab POOLDECK_TOKEN=pdj_" in page

@@ -1,0 +1,16 @@
+"""The server's settings, in a home of their own and sealed off from the developer's."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+for name in [name for name in os.environ if name.startswith("POOLDECK_")]:
+    del os.environ[name]
+os.environ["POOLDECK_HOME"] = tempfile.mkdtemp(prefix="pooldeck-tests-")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+atexit.register(shutil.rmtree, os.environ["POOLDECK_HOME"], ignore_errors=True)
+
+from pooldeck_server.settings import *  # noqa: E402, F403
+
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -1,0 +1,163 @@
+"""The server's real actions and database, with a clock that tests move and agents that they play."""
+
+import uuid
+from datetime import timedelta
+
+from django.test import Client
+from django.utils import timezone
+from rest_framework.test import APIClient
+
+from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, encode
+from pooldeck.protocol.messages import GpuInfo, Hello, Status
+from pooldeck_server.accounts import actions as accounts
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Project
+from pooldeck_server.backends import agents, liveness
+from pooldeck_server.pools import actions as pools
+from pooldeck_server.runs import actions as runs
+from pooldeck_server.runs.models import Run
+from pooldeck_server.scheduling.admission import CommandRequest, submit_command
+from pooldeck_server.scheduling.dispatch import dispatch
+
+GIB = 1024**3
+
+
+def api_with(token):
+    client = APIClient()
+    if token:
+        client.credentials(HTTP_AUTHORIZATION=f"Bearer {token}")
+    return client
+
+
+def api_of(caller):
+    return api_with(accounts.create_token(caller, "test")[1])
+
+
+def browser_of(caller):
+    client = Client()
+    client.force_login(caller.user)
+    return client
+
+
+def columns(series):
+    """From {name: {step: value}}, at a step a second."""
+    made = {name: Column() for name in series}
+    for name, points in series.items():
+        for step, value in points.items():
+            made[name].append(step, 1000 * step, value)
+    return made
+
+
+class Cluster:
+    def __init__(self):
+        self.now = self.listening_since = timezone.now()
+        self.admin = Caller(accounts.ensure_first_admin())
+        self.api = api_of(self.admin)
+
+    def add_user(self, username, **roles):
+        user = accounts.create_user(self.admin, username)
+        for project, role in roles.items():
+            accounts.set_role(self.admin, Project.objects.get_or_create(name=project)[0], username, role)
+        return Caller(user)
+
+    def add_node(self, name="node-1", pool="lab", **hardware):
+        agent = PlayedAgent(self, *pools.join(self.admin, pool, name))
+        agent.greet(**hardware)
+        return agent
+
+    def submit(self, by=None, **request):
+        run = submit_command(by or self.admin, CommandRequest(**{"command": ["python", "train.py"], **request}))
+        return PlayedRun(self, run.pk)
+
+    def running(self, **request):
+        run = self.submit(**request)
+        self.tick()
+        run.start()
+        return run
+
+    def tick(self, seconds=0):
+        self.now = max(self.now, timezone.now()) + timedelta(seconds=seconds)
+        liveness.mark_silent_nodes(self.now, self.listening_since)
+        dispatch(self.now)
+
+    def get(self, path, **query):
+        response = self.api.get(f"/api/v1/{path}", query)
+        assert response.status_code == 200, response.content
+        return response.json()
+
+
+class PlayedAgent:
+    def __init__(self, cluster, node, credential):
+        self.cluster, self.node, self.credential = cluster, node, credential
+        self.link = agents.Link(node.pk, node.credential_digest, uuid.uuid4().hex)
+
+    def greet(self, gpus=0, simulated=False, **changes):
+        cards = [
+            GpuInfo(f"GPU-{self.node.name}-{i}", i, "Test Card", 24 * GIB, "8.6", 300, simulated) for i in range(gpus)
+        ]
+        machine = {"protocol": 1, "cpus": 8, "memory_bytes": 64 * GIB, "isolated": True, **changes}
+        hello = Hello(agent_version="0", hostname="h", os="Linux", platform="linux-x86_64", gpus=cards, **machine)
+        agents.greet(self.link, hello, Status(self.cluster.now.timestamp(), 5.0, GIB), self.cluster.now)
+
+    def beat(self, clock_error_seconds=0, **status):
+        agents.take_status(
+            self.link, Status(self.cluster.now.timestamp() + clock_error_seconds, **status), self.cluster.now
+        )
+
+    @property
+    def wanted(self):
+        return agents.wanted(self.link).assignments
+
+
+class PlayedRun:
+    """A run with one task, and the supervisor of that task."""
+
+    def __init__(self, cluster, number):
+        self.cluster, self.number, self.seq = cluster, number, 0
+
+    @property
+    def row(self):
+        return Run.objects.get(pk=self.number)
+
+    @property
+    def attempt(self):
+        return self.row.attempts.last()
+
+    @property
+    def shown(self):
+        return self.cluster.get(f"runs/{self.number}/")
+
+    @property
+    def state(self):
+        return self.row.state
+
+    def deliver(self, body, seq, previous):
+        attempt = self.attempt
+        link = agents.Link(attempt.node_id, attempt.node.credential_digest, attempt.node.connection)
+        return agents.take_batch(link, Envelope(str(attempt.uuid), seq, previous).wrap(body), self.cluster.now)
+
+    def send(self, batch):
+        self.seq += 1
+        return self.deliver(batch if isinstance(batch, bytes) else encode(batch), self.seq, self.seq - 1)
+
+    def start(self, clock_error_seconds=0):
+        self.send(Batch(started=Started(self.cluster.now.timestamp() + clock_error_seconds)))
+
+    def log(self, **series):
+        return self.send(Batch(metrics=columns(series)))
+
+    def print(self, *texts):
+        batch = Batch()
+        batch.lines.texts += texts
+        batch.lines.times_ms.extend([0] * len(texts))
+        batch.lines.streams += bytes(len(texts))
+        return self.send(batch)
+
+    def exit(self, code=0, seconds=1.0, reason="exited", message=""):
+        self.send(Batch(ended=Ended(reason, seconds, code, message=message)))
+
+    def cancel(self):
+        runs.cancel(self.cluster.admin, self.row)
+
+    def series(self, name, **query):
+        return self.cluster.get(f"runs/{self.number}/series/", name=name, **query)

@@ -1,0 +1,137 @@
+"""Stands in for libnvidia-ml.so.1, underneath the real pynvml. Its values are synthetic.
+
+The state is a JSON file, read at each call, so that a test can change it under a running agent.
+A field that a device lacks answers NOT_SUPPORTED, as on MIG instances and consumer cards.
+"""
+
+import ctypes
+import json
+import time
+from pathlib import Path
+
+SUCCESS, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE, GPU_IS_LOST = 0, 3, 6, 7, 15
+MIG_HANDLES = 100
+
+NUMBERS = {
+    "nvmlDeviceGetPowerUsage": "power_mw",
+    "nvmlDeviceGetEnforcedPowerLimit": "power_limit_mw",
+    "nvmlDeviceGetTemperature": "temperature",
+    "nvmlDeviceGetClockInfo": "clock",
+    "nvmlDeviceGetCurrentClocksEventReasons": "throttle",
+    "nvmlDeviceGetCurrentClocksThrottleReasons": "throttle",
+    "nvmlDeviceGetGpuInstanceId": "gpu_instance",
+    "nvmlDeviceGetComputeInstanceId": "compute_instance",
+}
+
+
+class Failure(Exception):
+    pass
+
+
+def _write_handle(reference, number):
+    ctypes.cast(ctypes.pointer(reference._obj), ctypes.POINTER(ctypes.c_void_p))[0] = number
+
+
+class FakeLibrary:
+    def __init__(self, state_path):
+        self._path = Path(state_path)
+
+    @property
+    def _state(self):
+        return json.loads(self._path.read_text())
+
+    def __getattr__(self, name):
+        handler = getattr(type(self), "_" + name, None)
+        if (handler is None and name not in NUMBERS) or name in self._state.get("absent_functions", []):
+            raise AttributeError(name)
+
+        def call(*arguments):
+            while name in self._state.get("hanging_functions", []):
+                time.sleep(0.05)
+            try:
+                if handler:
+                    return handler(self, *arguments) or SUCCESS
+                arguments[-1]._obj.value = self._field(arguments[0], NUMBERS[name])
+            except Failure as failure:
+                return failure.args[0]
+            return SUCCESS
+
+        return call
+
+    def _field(self, handle, name):
+        instance, card = divmod(ctypes.cast(handle, ctypes.c_void_p).value, MIG_HANDLES)
+        device = self._state["gpus"][card - 1]
+        if device.get("lost"):
+            raise Failure(GPU_IS_LOST)
+        device = device["mig"][instance - 1] if instance else device
+        if device.get(name) is None:
+            raise Failure(NOT_SUPPORTED)
+        return device[name]
+
+    def _nvmlErrorString(self, code):
+        return b"Fake error"
+
+    def _nvmlInitWithFlags(self, flags):
+        return self._state.get("init_error")
+
+    def _nvmlShutdown(self):
+        pass
+
+    def _nvmlSystemGetDriverVersion(self, buffer, size):
+        buffer.value = self._state["driver"].encode()
+
+    def _nvmlSystemGetCudaDriverVersion(self, version):
+        version._obj.value = self._state["cuda"]
+
+    def _nvmlDeviceGetCount_v2(self, count):
+        count._obj.value = len(self._state["gpus"])
+
+    def _nvmlDeviceGetHandleByIndex_v2(self, index, handle):
+        _write_handle(handle, index.value + 1)
+        return GPU_IS_LOST if self._state["gpus"][index.value].get("lost") else SUCCESS
+
+    def _nvmlDeviceGetUUID(self, handle, buffer, size):
+        buffer.value = self._field(handle, "uuid").encode()
+
+    def _nvmlDeviceGetName(self, handle, buffer, size):
+        buffer.value = self._field(handle, "name").encode()
+
+    def _nvmlDeviceGetPciInfo_v3(self, handle, pci):
+        pci._obj.bus = self._field(handle, "bus")
+
+    def _nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
+        major._obj.value, minor._obj.value = self._field(handle, "capability")
+
+    def _nvmlDeviceGetUtilizationRates(self, handle, rates):
+        rates._obj.gpu = self._field(handle, "utilization")
+
+    def _nvmlDeviceGetMemoryInfo_v2(self, handle, memory):
+        for name in ("total", "reserved", "used"):
+            setattr(memory._obj, name, self._field(handle, name))
+
+    def _nvmlDeviceGetMemoryInfo(self, handle, memory):
+        memory._obj.total = self._field(handle, "total")
+        memory._obj.used = self._field(handle, "used") + self._field(handle, "reserved")
+
+    def _nvmlDeviceGetMigMode(self, handle, current, pending):
+        current._obj.value = pending._obj.value = int(self._field(handle, "mig") is not None)
+
+    def _nvmlDeviceGetMaxMigDeviceCount(self, handle, count):
+        count._obj.value = 7
+
+    def _nvmlDeviceGetMigDeviceHandleByIndex(self, handle, index, instance):
+        _write_handle(instance, ctypes.cast(handle, ctypes.c_void_p).value + MIG_HANDLES * (index.value + 1))
+        return SUCCESS if index.value < len(self._field(handle, "mig")) else NOT_FOUND
+
+    def _processes(self, pids, count, processes):
+        count._obj.value = len(pids)
+        if pids and processes is None:
+            raise Failure(INSUFFICIENT_SIZE)
+        for index, pid in enumerate(pids):
+            processes[index].pid = pid
+
+    def _nvmlDeviceGetComputeRunningProcesses_v3(self, handle, count, processes):
+        self._processes(self._field(handle, "computing"), count, processes)
+
+    def _nvmlDeviceGetGraphicsRunningProcesses_v3(self, handle, count, processes):
+        self._processes(self._field(handle, "drawing"), count, processes)

@@ -1,0 +1,17 @@
+"""With this folder on PYTHONPATH, a process loads the fake library in place of NVIDIA's."""
+
+import ctypes
+import os
+
+_load_library = ctypes.CDLL.__new__
+
+
+def _new(cls, name=None, *arguments, **options):
+    if name == "libnvidia-ml.so.1":
+        from fake_nvml import FakeLibrary
+
+        return FakeLibrary(os.environ["FAKE_NVML_STATE"])
+    return _load_library(cls)
+
+
+ctypes.CDLL.__new__ = _new

@@ -1,0 +1,176 @@
+"""Processes are killed and frozen while a task runs."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Batch, encode
+from pooldeck.supervisor import spool
+from pooldeck.supervisor.folder import AttemptFolder
+from tests.support.cluster import columns
+from tests.support.site import is_alive, wait_until
+
+# Counts in its log and in a metric until the file `stop` appears. Its own file shows how far it is.
+COUNTER = """
+    import itertools, os, pathlib, time
+    from pooldeck.sdk.channel import TaskChannel
+    channel = TaskChannel()
+    for number in itertools.count():
+        channel.log({"count": number}, number)
+        print(number)
+        with open("progress", "a") as progress:
+            progress.write(".")
+        if os.path.exists("stop"):
+            break
+        time.sleep(0.005)
+"""
+
+
+class Counter:
+    def __init__(self, site):
+        self.site, self.id = site, site.submit(COUNTER)
+        wait_until(lambda: site.lines(self.id))
+        self.folder = site.home / "agents/lab/node-1/work" / site.attempt(self.id)["id"]
+
+    @property
+    def count(self):
+        return (self.folder / "progress").stat().st_size
+
+    def count_on(self):
+        goal = self.count + 100
+        wait_until(lambda: self.count > goal)
+
+    def stop(self):
+        (self.folder / "stop").touch()
+
+    def assert_stored_exactly_once(self):
+        run = self.site.wait_for(self.id, "completed")
+        expected = list(range(self.count))
+        assert self.site.lines(self.id) == list(map(str, expected))
+        assert self.site.get(f"runs/{self.id}/series/", name="count", buckets=100_000)["last"] == expected
+        assert run["summary"]["count"]["count"] == len(expected)
+        assert len(run["tasks"][0]["attempts"]) == 1
+        wait_until(lambda: not self.site.supervisor_pids())
+
+
+def test_killing_the_server_loses_and_doubles_nothing(site):
+    site.start_agent()
+    counter = Counter(site)
+    for _ in range(2):
+        site.kill(site.server)
+        counter.count_on()
+        site.start_server()
+        reached = counter.count
+        wait_until(lambda: len(site.lines(counter.id)) > reached)  # noqa: B023
+    counter.stop()
+    counter.assert_stored_exactly_once()
+
+
+def test_killing_the_agent_loses_and_doubles_nothing(site):
+    agent = site.start_agent()
+    counter = Counter(site)
+    for _ in range(2):
+        site.kill(agent)
+        counter.count_on()
+        agent = site.start_agent()
+    counter.stop()
+    counter.assert_stored_exactly_once()
+
+
+def test_a_task_that_ends_while_both_are_down_is_delivered_afterwards(new_site):
+    site = new_site.start_server()
+    agent = site.start_agent()
+    counter = Counter(site)
+    (supervisor,) = site.supervisor_pids()
+    site.kill(site.server)
+    site.kill(agent)
+    counter.count_on()
+    counter.stop()
+    wait_until(lambda: not is_alive(supervisor))
+    site.start_server().start_agent()
+    counter.assert_stored_exactly_once()
+
+
+def test_killing_up_takes_its_agent_along_and_the_next_up_adopts_the_task(new_site):
+    site = new_site.start_server(agent=True)
+    run = site.submit("import time; print('started'); time.sleep(600)")
+    site.wait_for_line(run, "started")
+    site.kill(site.server)
+    site.start_server(agent=True)
+    site.post(f"runs/{run}/cancel/")
+    assert site.wait_for(run, "cancelled")["tasks"][0]["attempts"][0]["signal"] == "SIGTERM"
+
+
+def test_a_node_that_vanishes_makes_its_run_lost_until_it_returns(new_site):
+    new_site.settings["POOLDECK_LOST_AFTER_SECONDS"] = 3
+    site = new_site.start_server()
+    agent = site.start_agent()
+    counter = Counter(site)
+    # Frozen, it leaves its socket open, as a machine that loses power does.
+    agent.send_signal(signal.SIGSTOP)
+    assert "node-1 has gone silent" in site.wait_for(counter.id, "lost")["cause"]
+    agent.send_signal(signal.SIGCONT)
+    site.wait_for(counter.id, "running")
+    counter.stop()
+    counter.assert_stored_exactly_once()
+
+
+def test_killing_the_supervisor_fails_the_task_and_leaves_no_process(site):
+    site.start_agent()
+    run = site.submit("import os, time; print('pid', os.getpid()); time.sleep(600)")
+    task_pid = int(site.wait_for_line(run, "pid"))
+    os.kill(site.supervisor_pids()[0], signal.SIGKILL)
+    assert "supervisor died" in site.wait_for(run, "failed")["cause"]
+    assert not is_alive(task_pid)
+
+
+@pytest.fixture
+def abandoned(site):
+    """A run whose agent and supervisor are gone, and its spool's folder."""
+    agent = site.start_agent()
+    run = site.submit("import os, time; print('pid', os.getpid()); time.sleep(600)")
+    pids = [int(site.wait_for_line(run, "pid")), *site.supervisor_pids()]
+    site.kill(agent)
+    for pid in reversed(pids):
+        os.kill(pid, signal.SIGKILL)
+    folder = AttemptFolder(site.home / "agents/lab/node-1/private/attempts" / site.attempt(run)["id"])
+    wait_until(lambda: not folder.is_supervised())
+    return run, folder.path
+
+
+def test_bad_batches_are_rejected_for_good_counted_set_aside_and_block_nothing(site, abandoned):
+    run, folder = abandoned
+    writer = spool.SpoolWriter(folder, spool.last_frame(folder).seq)
+    for body in (b"junk", bytes(3 * limits.BATCH_BYTES), encode(Batch(metrics=columns({"after": {1: 7.0}})))):
+        writer.append(body)
+    site.start_agent()
+
+    assert site.wait_for(run, "failed")["summary"]["after"]["last"] == 7
+    delivery = site.attempt(run)["delivery"]
+    assert (delivery["rejected_batches"], delivery["last_rejection"]) == (2, "the batch is larger than 4 MB")
+    assert len(list(site.home.glob("agents/lab/node-1/private/rejected/*"))) == 2
+
+
+def test_a_task_whose_folder_was_wiped_fails_instead_of_running_twice(site, abandoned):
+    run, folder = abandoned
+    shutil.rmtree(folder)
+    site.start_agent()
+    assert "no longer has this task" in site.wait_for(run, "failed")["cause"]
+    assert len(site.lines(run)) == 1
+
+
+def test_a_removed_node_stops_its_tasks_and_stays_out(site):
+    agent = site.start_agent()
+    task_pid = int(
+        site.wait_for_line(site.submit("import os, time; print('pid', os.getpid()); time.sleep(600)"), "pid")
+    )
+    site.api.delete(f"nodes/{site.node()['id']}/").raise_for_status()
+    assert agent.wait() == 1
+    assert "was removed" in site.output(agent)
+    wait_until(lambda: not is_alive(task_pid))
+
+    again = site.cli("agent", "--pool", "lab", "--name", "node-1", POOLDECK_URL=site.url, POOLDECK_TOKEN="pdj_old")
+    assert (again.returncode, "unknown, expired or revoked" in again.stderr) == (1, True)

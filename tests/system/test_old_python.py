@@ -1,0 +1,52 @@
+"""Task-side code runs in users' training environments, as far back as Python 3.8."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pynvml
+import pytest
+
+import pooldeck
+from pooldeck.protocol.batch import decode
+from pooldeck.supervisor import spool
+from pooldeck.supervisor.folder import AttemptFolder, Launch
+from tests.support.driver import FakeDriver, card
+
+TASK_SIDE = ("protocol", "client", "sdk", "supervisor", "gpus", "benchmark")
+NOT_IMPORTABLE_ALONE = ("supervisor.__main__", "benchmark.workload")
+PACKAGE = Path(pooldeck.__file__).parent
+
+
+@pytest.fixture
+def old_python():
+    python = shutil.which(os.environ.get("OLDEST_PYTHON", "python3.8"))
+    if not python or subprocess.run([python, "-V"], capture_output=True).stdout[:11] != b"Python 3.8.":
+        pytest.skip("needs python3.8 on PATH, or its path in OLDEST_PYTHON")
+    return python
+
+
+def test_a_supervisor_and_its_task_need_only_python_3_8_and_pynvml(old_python, tmp_path):
+    shutil.copy(pynvml.__file__, tmp_path)
+    driver = FakeDriver(tmp_path, [card(0)])
+    paths = os.pathsep.join([str(PACKAGE.parent), str(tmp_path), driver.env["PYTHONPATH"]])
+    env = {"PYTHONPATH": paths, "FAKE_NVML_STATE": str(driver.path), "PATH": os.environ["PATH"]}
+    modules = {f"{part}.{file.stem}" for part in TASK_SIDE for file in (PACKAGE / part).glob("*.py")}
+    imports = "".join(f"import pooldeck.{module}\n" for module in modules.difference(NOT_IMPORTABLE_ALONE))
+    task = f"""{imports}
+import pathlib, time
+pooldeck.sdk.channel.TaskChannel().log({{"loss": 0.5}}, 1)
+while not any(b"power_watts" in file.read_bytes() for file in pathlib.Path("attempt").glob("*.spool")):
+    time.sleep(0.05)
+print("done")
+"""
+    folder = AttemptFolder(tmp_path / "attempt")
+    folder.create()
+    folder.write_launch(Launch([old_python, "-s", "-c", task], str(tmp_path), env, [card(0)["uuid"]]))
+    subprocess.run([old_python, "-s", "-m", "pooldeck.supervisor", folder.path], env=env, check=True, timeout=60)
+
+    batches = [decode(frame.body) for frame in iter(spool.SpoolReader(folder.path).next_frame, None)]
+    assert [text for batch in batches for text in batch.lines.texts] == ["done"]
+    assert any("loss" in batch.metrics for batch in batches)
+    assert batches[-1].ended.exit_code == 0

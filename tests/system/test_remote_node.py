@@ -1,0 +1,78 @@
+"""The "Add a node" command, pasted on another host: two network namespaces with a cable between them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support.site import POOLDECK, wait_until
+
+SERVER, NODE = "192.0.2.1", "192.0.2.2"
+READ_THE_PAGE = """
+import html, re, sys, httpx
+browser = httpx.Client(follow_redirects=True, trust_env=False)
+browser.get(sys.argv[1])
+form = {"csrfmiddlewaretoken": browser.cookies["pooldeck_csrf"], "name": "remote"}
+page = browser.post(browser.post(sys.argv[2] + "/compute/new-pool/", data=form).url, data=form).text
+print(html.unescape(re.findall(r"<code>(\\(export.*?)</code>", page, re.S)[-1]))
+"""
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@pytest.fixture
+def hosts():
+    names = [f"pooldeck-{os.getpid()}-{role}" for role in ("server", "node")]
+    if not (shutil.which("ip") and shutil.which("curl")) or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs curl, iproute2 and the right to make network namespaces")
+    try:
+        ip("netns", "add", names[1])
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for name, address in zip(names, (SERVER, NODE), strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            for device in ("cable", "lo"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_site):
+    site, (on_server, on_node) = new_site, (["ip", "netns", "exec", name] for name in hosts)
+    site.settings |= {"POOLDECK_LOST_AFTER_SECONDS": 3, "no_proxy": "*"}
+    server = site.spawn([*on_server, *POOLDECK, "up", "--host", SERVER, "--no-agent", "--no-browser"])
+    site.attach(server)
+
+    def there(*command):
+        return subprocess.run(
+            [*on_server, *command], env=site.env(), cwd=site.folder, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    def state():
+        return json.loads(there(*POOLDECK, "show", "1", "--json"))["state"]
+
+    link = next(word for word in site.output(server).split() if "token=" in word)
+    pasted = there(sys.executable, "-c", READ_THE_PAGE, link, site.url)
+    # The node reaches no package index, so it borrows this environment's copies of the dependencies.
+    offline = {"PYTHONPATH": sysconfig.get_path("purelib"), "PIP_NO_INDEX": "1", "POOLDECK_HOME": site.folder / "node"}
+    agent = site.spawn([*on_node, "sh", "-c", pasted], **offline)
+    site.wait_for_output(agent, "is online in pool remote", seconds=120)
+
+    (site.folder / "code").mkdir()
+    (site.folder / "code/job.sh").write_text("ip -brief address show cable; while [ ! -e done ]; do sleep 0.1; done")
+    there("sh", "-c", f"cd code && {' '.join(POOLDECK)} submit -- sh job.sh")
+    wait_until(lambda: NODE in there(*POOLDECK, "logs", "1"))
+    ip("-n", hosts[1], "link", "set", "cable", "down")
+    wait_until(lambda: state() == "lost")
+    ip("-n", hosts[1], "link", "set", "cable", "up")
+    wait_until(lambda: state() == "running")
+    (next(site.folder.glob("node/agents/remote/*/work/*")) / "done").touch()
+    wait_until(lambda: state() == "completed")
+    assert list(site.folder.glob("node/agent-python/lib/*/site-packages/pooldeck_server/static/vendor/uplot.js"))

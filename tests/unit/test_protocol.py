@@ -1,0 +1,115 @@
+import contextlib
+import json
+import math
+import shlex
+import struct
+import uuid
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits, messages, units
+from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, decode, decode_stored, encode, unwrap
+from pooldeck.protocol.records import Malformed
+
+texts = st.text(st.characters(codec="utf-8", exclude_characters="\n\0"), max_size=20)
+points = st.lists(st.tuples(st.integers(-(2**53), 2**53), st.integers(0, 10**9), st.floats()), min_size=1, max_size=5)
+
+
+def batch_of(series, lines=()):
+    batch = Batch(metrics={name: Column() for name in series})
+    for name, rows in series.items():
+        for row in rows:
+            batch.metrics[name].append(*row)
+    for text in lines:
+        batch.lines.times_ms.append(1)
+        batch.lines.streams.append(1)
+        batch.lines.texts.append(text)
+    return batch
+
+
+def body_with(header, arrays=b""):
+    head = json.dumps({"version": 1, **header}).encode()
+    return struct.pack("<I", len(head)) + head + arrays
+
+
+@given(st.dictionaries(texts.filter(bool), points, max_size=4), st.lists(texts, max_size=5))
+def test_a_batch_survives_the_wire_bit_for_bit(series, lines):
+    batch = batch_of(series, lines)
+    batch.started, batch.ended, batch.facts = Started(1.5), Ended("exited", 2.0, 0), {"a": 1, "b": None, "c": "x"}
+    decoded = decode(encode(batch))
+    assert encode(decoded) == encode(batch)
+    assert (decoded.lines.texts, decoded.ended, decoded.facts) == (lines, batch.ended, batch.facts)
+
+
+@given(st.data())
+def test_a_damaged_batch_is_read_or_called_malformed(data):
+    body = bytearray(encode(batch_of({"loss": [(1, 2, 0.5)] * 3}, ["one", "two"])))
+    for place in data.draw(st.lists(st.integers(0, len(body) - 1), max_size=4)):
+        body[place] = data.draw(st.integers(0, 255))
+    with contextlib.suppress(Malformed):
+        batch = decode(bytes(body[: data.draw(st.integers(0, len(body)))]))
+        assert all(len(column.steps) == len(column.values) for column in batch.metrics.values())
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (b"", "header"),
+        (struct.pack("<I", 2) + b"[]", "not a JSON object"),
+        (struct.pack("<I", 100_000) + b"[" * 100_000, "not JSON"),
+        (body_with({"version": 2}), "version 2"),
+        (body_with({"metrics": {"loss": 10**12}}), "shorter"),
+        (body_with({"metrics": {"loss": -1}}), "count"),
+        (body_with({"metrics": {"x" * 251: 1}}, bytes(24)), "name"),
+        (body_with({"metrics": {"loss": 1}}, struct.pack("<qqd", 2**60, 0, 0)), "step"),
+        (body_with({"lines": 2}, bytes(18) + b"one line"), "do not match"),
+        (body_with({"facts": {"deep": {"er": 1}}}), "wrong type"),
+        (body_with({"ended": {}}), "required"),
+        (body_with({"ended": {"reason": "exited", "elapsed_seconds": math.inf}}), "finite"),
+        (bytes(limits.BATCH_BYTES + 1), "larger than 4 MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_batch_is_named(body, complaint):
+    with pytest.raises(Malformed, match=complaint):
+        decode(body)
+
+
+def test_one_series_can_be_read_alone():
+    body = encode(batch_of({"a": [(1, 1, 1.0)], "b": [(2, 2, 2.0), (3, 3, 3.0)]}))
+    assert {name: list(column.values) for name, column in decode_stored(body, {"b"}).metrics.items()} == {"b": [2, 3]}
+
+
+def test_the_envelope_is_readable_whatever_the_body():
+    envelope = Envelope(str(uuid.uuid4()), 7, 6)
+    assert unwrap(envelope.wrap(b"junk")) == (envelope, b"junk")
+    with pytest.raises(Malformed):
+        unwrap(b"junk")
+
+
+def test_messages_from_a_later_version_are_tolerated():
+    assert messages.loads('{"type": "telepathy"}') is None
+    assert messages.loads('{"type": "ack", "attempt": "a", "seq": 1, "mood": "calm"}') == messages.Ack("a", 1)
+
+
+def test_text_that_a_database_would_refuse_is_replaced():
+    assert messages.loads(r'{"type": "missing", "attempt": "a\u0000\ud800"}').attempt == "a\ufffd\ufffd"
+
+
+@pytest.mark.parametrize("text", ["16GB", "16g", " 16 GiB ", "16384mb", "16.0G"])
+def test_sizes_are_read_as_people_type_them(text):
+    assert units.parse_bytes(text) == 16 * 1024**3
+
+
+@pytest.mark.parametrize("text", ["16", "GB", "-1GB", "1,5GB"])
+def test_an_unclear_size_is_refused(text):
+    with pytest.raises(PooldeckError, match="number and a unit"):
+        units.parse_bytes(text)
+
+
+@given(st.lists(st.text("ab '\"$\\\n!"), max_size=4))
+def test_a_shown_command_reads_back_as_the_same_words(words):
+    assert shlex.split(units.format_command(words)) == words

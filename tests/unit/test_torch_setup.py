@@ -1,0 +1,66 @@
+import functools
+import http.server
+import sys
+import threading
+
+import pytest
+
+from pooldeck.cli import torch_setup
+from pooldeck.errors import PooldeckError
+from pooldeck.gpus.nvml import Survey
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """An index on loopback that has the cpu and cu126 builds."""
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for variant in ("cpu", "cu126"):
+        (tmp_path / variant / "torch").mkdir(parents=True)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "variant"),
+    [
+        ("", [], "cpu"),
+        ("580.65.06", ["9.0"], "cu130"),
+        ("580.65.06", ["7.0", "8.0"], "cu126"),
+        ("535.183.01", ["8.9"], "cu126"),
+        ("570.86.10", ["12.0"], "cu128"),
+        ("470.256.02", ["7.5"], "cu118"),
+        ("418.87", ["6.1"], "cpu"),
+    ],
+)
+def test_the_build_suits_driver_and_cards(driver, capabilities, variant):
+    assert torch_setup.choose(driver, capabilities).variant == variant
+
+
+def test_without_a_driver_the_small_cpu_build_is_taken(index):
+    plan = torch_setup.plan(Survey(), "", index)
+    assert plan.pip_arguments == ["torch==2.13.0", "--index-url", f"{index}/cpu"]
+    assert "200 MB" in plan.description
+
+
+def test_with_the_index_out_of_reach_a_pinned_default_is_taken_that_the_driver_can_run(index):
+    assert torch_setup.plan(Survey(), "", f"{index}/gone").pip_arguments == ["torch==2.13.0"]
+    plan = torch_setup.plan(Survey(driver="535.183.01"), "", f"{index}/gone")
+    assert plan.pip_arguments == ["torch==2.7.1"]
+    assert "out of reach" in plan.description
+    assert "3 GB" in plan.description
+
+
+def test_the_variable_overrides_the_choice(index):
+    assert torch_setup.plan(Survey(), "cu126", index).pip_arguments[-1] == f"{index}/cu126"
+    assert torch_setup.plan(Survey(), "torch==2.9.1", index).pip_arguments == ["torch==2.9.1"]
+    with pytest.raises(PooldeckError, match="Use cpu"):
+        torch_setup.plan(Survey(), "gpu", index)
+
+
+def test_a_torch_that_is_there_is_kept(capsys):
+    torch_setup.install(replace=False, dry_run=False)
+    assert "already there" in capsys.readouterr().out
