@@ -1,7 +1,5 @@
 import configparser
 import os
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
@@ -61,7 +60,8 @@ def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_
     link = next(word for word in site.output(server).split() if "token=" in word)
     pasted = there(sys.executable, "-c", READ_THE_PAGE, link, site.url)
     # The node reaches no package index, so it borrows this environment's copies of the dependencies.
-    offline = {"PYTHONPATH": sysconfig.get_path("purelib"), "PIP_NO_INDEX": "1", "POOLDECK_HOME": site.folder / "node"}
+    packages = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
+    offline = {"PYTHONPATH": packages, "PIP_NO_INDEX": "1", "POOLDECK_HOME": site.folder / "node"}
     agent = site.spawn([*on_node, "sh", "-c", pasted], **offline)
     site.wait_for_output(agent, "is online in pool remote", seconds=120)
 

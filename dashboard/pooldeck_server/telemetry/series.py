@@ -96,9 +96,8 @@ def _sealed(series: Series, query: Query, start: float, end: float, step_limit: 
     ids, low, high, step, time_ms, first, last, lowest, highest, nonfinite = table.T
     width = (min(high.max(), end) - max(low.min(), start) + 1) / query.buckets
     whole = (high - low < width) & (low >= start) & (high <= end) & (step < step_limit)
-    step, time_ms, nonfinite = (column.astype(np.int64) for column in (step, time_ms, nonfinite))
-    outlines = Samples(step, time_ms, first, last, lowest, highest, nonfinite)[whole]
-    return [outlines, *_decoded(ids[~whole].astype(np.int64).tolist())]
+    outlines = Samples(step.astype(int), time_ms.astype(int), first, last, lowest, highest, nonfinite.astype(int))
+    return [outlines[whole], *_decoded(ids[~whole].astype(np.int64).tolist())]
 
 
 def _decoded(chunk_ids: Sequence[int]) -> list[Samples]:

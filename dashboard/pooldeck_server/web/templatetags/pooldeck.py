@@ -69,12 +69,12 @@ def number(value: Any) -> str:
 
 
 @functools.cache
-def _icon(name: str) -> SafeString:
+def _icon(name: str) -> str:
     return lucide(name, size=16, aria_hidden="true", **{"class": "icon"})
 
 
 @register.simple_tag
-def icon(name: str) -> SafeString:
+def icon(name: str) -> str:
     return _icon(name)
 
 

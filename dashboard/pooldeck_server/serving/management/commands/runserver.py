@@ -15,6 +15,8 @@ class Command(runserver.Command):
     """Django's arguments and reloader around our server."""
 
     help = "Starts Pooldeck under uvicorn, with websockets, writer and scheduler, but no agent."
+    addr: str
+    port: str
 
     def inner_run(self, *args: Any, **options: Any) -> None:
         autoreload.raise_last_exception()

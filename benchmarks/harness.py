@@ -1,0 +1,45 @@
+import contextlib
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tests.support.site import Site, wait_until
+
+
+@dataclass(frozen=True)
+class Result:
+    measure: str
+    value: float
+    unit: str
+    target: float
+    detail: str
+    higher_is_better: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.value >= self.target if self.higher_is_better else self.value <= self.target
+
+    def __str__(self) -> str:
+        target = f"{'>=' if self.higher_is_better else '<='} {self.target:g}{self.unit}"
+        verdict = "met" if self.is_met else "MISSED"
+        return f"{self.measure}: {self.value:.3g}{self.unit} (target {target}: {verdict}); {self.detail}"
+
+
+def p95(values: Sequence[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
+
+
+def start(site: Site) -> None:
+    site.start_server(agent=True)
+    wait_until(lambda: site.get("pools/local/")["nodes_online"], pause=0.01)
+
+
+@contextlib.contextmanager
+def running_site(with_gpus: bool = False) -> Iterator[Site]:
+    """`pooldeck up` in a new home."""
+    with tempfile.TemporaryDirectory() as folder:
+        site = Site(folder, **({"CUDA_VISIBLE_DEVICES": "0"} if with_gpus else {}))
+        with contextlib.closing(site):
+            start(site)
+            yield site

@@ -1,0 +1,54 @@
+"""From a task's report of a value until a real browser's page holds it."""
+
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from benchmarks.harness import Result, p95, running_site
+from tests.support import chromium
+
+VALUES = 300
+# It keeps one core busy between reports, as a training loop does.
+TASK = f"""
+    import json, os, random, time
+    from pooldeck.sdk.channel import TaskChannel
+    channel, pauses, sent = TaskChannel(), random.Random(0), []
+    channel.log({{"value": 0}}, 0)
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    for value in range(1, {VALUES} + 1):
+        until = time.time() + pauses.uniform(0.02, 0.3)
+        while time.time() < until:
+            pass
+        sent.append(time.time())
+        channel.log({{"value": value}}, value)
+    with open("sent.json", "w") as file:
+        json.dump(sent, file)
+"""
+WATCH = """figure => {
+    window.seen = [];
+    new MutationObserver(() => seen.push([Number(figure.textContent), Date.now() / 1000])).observe(figure, {childList: true});
+}"""
+
+
+def measure() -> Iterator[Result]:
+    with running_site() as site, sync_playwright() as playwright:
+        run = site.submit(TASK)
+        page = chromium.launch(playwright).new_page()
+        page.goto(site.post("sign-in-links/", run=run)["url"])
+        figure = page.locator('[data-figure="metric:value"]')
+        figure.filter(has_text="0").evaluate(WATCH)
+        folder = Path(site.attempt(run)["work_dir"])
+        (folder / "go").touch()
+        page.locator("live-card.is-completed").wait_for(timeout=600_000)
+        seen, sent = page.evaluate("seen"), json.loads((folder / "sent.json").read_text())
+    # A value that a newer one replaced before it was drawn counts until that one was.
+    delays = [
+        1000 * (next(at for shown, at in seen if shown and shown >= value) - sent_at)
+        for value, sent_at in enumerate(sent, start=1)
+    ]
+    detail = f"median {statistics.median(delays):.0f} ms, slowest {max(delays):.0f} ms, {VALUES} values"
+    yield Result("Report to page, p95", p95(delays), " ms", 150, detail)

@@ -1,0 +1,53 @@
+"""The benchmark's rate through Pooldeck, divided by that of the same loop in bare torch."""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import Result, running_site
+from tests.support.site import Site, wait_until
+
+PAIRS = 5
+SECONDS = 20
+
+
+def _through_pooldeck(site: Site, dim: int) -> float:
+    """As a user runs it, with the CLI following the run."""
+    wait_until(lambda: site.get("pools/local/")["nodes_online"])
+    result = site.cli("benchmark", "--dim", dim, "--seconds", SECONDS, "--threads", 1, "--json")
+    return json.loads(result.stdout)["tasks"][0]["attempts"][0]["facts"]["squarings_per_second"]
+
+
+def _bare(site: Site, device: str, dim: int) -> float:
+    """With server and agent frozen, so that even their idle cost counts against Pooldeck."""
+    server = psutil.Process(site.server.pid)
+    ours = [server, *server.children()]
+    for process in ours:
+        process.suspend()
+    try:
+        command = [sys.executable, str(Path(__file__).with_name("bare_loop.py")), device, str(dim), str(SECONDS)]
+        return float(subprocess.check_output(command, env=site.env()))
+    finally:
+        for process in ours:
+            process.resume()
+
+
+def measure() -> Iterator[Result]:
+    with running_site(with_gpus=True) as site:
+        on_gpu = site.get("pools/local/")["has_gpus"]
+        device, dim, target = ("cuda", 5000, 0.99) if on_gpu else ("cpu", 1024, 0.97)
+        pairs = []
+        for pair in range(PAIRS):
+            if pair % 2:
+                bare, ours = _bare(site, device, dim), _through_pooldeck(site, dim)
+            else:
+                ours, bare = _through_pooldeck(site, dim), _bare(site, device, dim)
+            pairs.append((ours, bare))
+    detail = "pairs, in squarings/s: " + ", ".join(f"{ours:.1f}/{bare:.1f}" for ours, bare in pairs)
+    ratio = statistics.median(ours / bare for ours, bare in pairs)
+    yield Result(f"Rate through Pooldeck / bare torch, on {device}", ratio, "", target, detail, higher_is_better=True)

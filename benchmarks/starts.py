@@ -1,0 +1,46 @@
+"""How long a job and the server take to start."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pooldeck
+from benchmarks.harness import Result, running_site, start
+from pooldeck.cli import code_archive
+from pooldeck.client.api import Api
+from pooldeck.client.config import SignIn
+from tests.support.site import Site
+
+JOBS = 20
+RESTARTS = 5
+
+
+def _job_start_ms(site: Site, code: str) -> float:
+    """From before the request until the task's interpreter has run its first line."""
+    asked_at = time.time()
+    run = site.post("jobs/", command=["python", "-S", "-c", "import time; print(time.time())"], code_sha256=code)
+    time.sleep(1)  # Polling now would compete with what is measured.
+    return 1000 * (float(site.wait_for_line(run["id"], "")) - asked_at)
+
+
+def _restart_seconds(site: Site) -> float:
+    site.server.terminate()
+    site.server.wait()
+    started = time.perf_counter()
+    start(site)
+    return time.perf_counter() - started
+
+
+def measure() -> Iterator[Result]:
+    with running_site() as site:
+        code, file_count = code_archive.upload(
+            Api(SignIn(site.url, site.token)), "default", Path(pooldeck.__file__).parent
+        )
+        jobs = [_job_start_ms(site, code) for _ in range(JOBS)]
+        detail = f"median {statistics.median(jobs):.0f} ms, with {file_count} uploaded files"
+        yield Result(f"Job accepted to process started, slowest of {JOBS}", max(jobs), " ms", 300, detail)
+
+        restarts = [_restart_seconds(site) for _ in range(RESTARTS)]
+        detail = f"median {statistics.median(restarts):.2f} s, until the local node is online"
+        yield Result(f"`up` to ready, slowest of {RESTARTS}", max(restarts), " s", 3, detail)

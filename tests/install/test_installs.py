@@ -1,0 +1,91 @@
+"""The demo, from each way of installing. These download packages, so only CI runs them unasked."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.site import Site
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.timeout(900)
+
+
+def run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The working tree as a new repository: nothing built, nothing installed."""
+    listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
+    copy = tmp_path / "pool deck"
+    for name in filter(lambda name: (ROOT / name).is_file(), listing.decode().split("\0")):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Copy"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.fixture
+def elsewhere(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    site = Site(tmp_path / "elsewhere")
+    yield site
+    site.close()
+
+
+def install(folder, *requirements, **env):
+    run(sys.executable, "-m", "venv", folder)
+    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
+    run(*pip, *requirements, env=os.environ | env)
+    return folder / "bin/pooldeck"
+
+
+def assert_the_demo_works(site, *command, **env):
+    demo = site.spawn([*command, "--port", 0, "--seconds", 1, "--no-browser"], **env)
+    site.wait_for_output(demo, "Run 1 completed.", seconds=600)
+    site.attach(demo)
+    assert site.run(1)["summary"]["squarings_per_second"]["last"] > 0
+    with httpx.Client(base_url=site.url, follow_redirects=True, trust_env=False) as browser:
+        assert "<live-card" in browser.get(site.post("sign-in-links/", run="1")["url"]).text
+        for path in ("js/card.js", "vendor/uplot.js", "vendor/uplot.LICENSE.txt", "admin/css/base.css"):
+            assert browser.get(f"/static/{path}").status_code == 200
+    assert "install_package" in site.api.get("install/agent.sh").text
+    return site.output(demo)
+
+
+def test_the_demo_script_sets_up_and_reuses_the_torch_that_is_there(checkout, elsewhere):
+    output = assert_the_demo_works(elsewhere, checkout / "scripts/demo", PYTHON=sys.executable)
+    assert "which is already there" in output
+    assert not list(checkout.glob(".venv/lib/*/site-packages/torch"))
+
+
+def test_a_built_wheel_runs_outside_the_checkout_and_names_a_missing_torch(checkout, elsewhere, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout, stdout=subprocess.DEVNULL)
+    shutil.rmtree(checkout)
+    pooldeck = install(tmp_path / "venv", *tmp_path.glob("dist/*.whl"))
+    assert not [name for name in ("agents", "dashboard", "tests") if list(tmp_path.glob(f"venv/lib/*/*/{name}"))]
+
+    refused = elsewhere.spawn([pooldeck, "demo"])
+    assert (refused.wait(), elsewhere.output(refused).count("\n")) == (1, 1)
+    assert "pooldeck install-torch" in elsewhere.output(refused)
+    installing = elsewhere.spawn([pooldeck, "install-torch"], POOLDECK_TORCH="torch==2.13.0")
+    assert installing.wait() == 0
+    assert elsewhere.output(installing).startswith("Installing torch==2.13.0")
+    assert_the_demo_works(elsewhere, pooldeck, "demo")
+
+
+def test_a_git_install_works_on_a_machine_without_npm(checkout, elsewhere, tmp_path):
+    (tmp_path / "bin").mkdir()
+    for tool in ("git", "sh", "uname"):
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    requirement = f"pooldeck[torch] @ git+{checkout.as_uri()}"
+    pooldeck = install(tmp_path / "venv", requirement, "torch==2.13.0", PATH=str(tmp_path / "bin"))
+    assert_the_demo_works(elsewhere, pooldeck, "demo")
