@@ -30,7 +30,8 @@ TASK = f"""
 """
 WATCH = """figure => {
     window.seen = [];
-    new MutationObserver(() => seen.push([Number(figure.textContent), Date.now() / 1000])).observe(figure, {childList: true});
+    const note = () => seen.push([Number(figure.textContent), Date.now() / 1000]);
+    new MutationObserver(note).observe(figure, {childList: true});
 }"""
 
 

@@ -13,7 +13,9 @@ from benchmarks.harness import Result, running_site
 from tests.support.site import Site, wait_until
 
 PAIRS = 5
-SECONDS = 20
+# A shared machine's speed drifts within seconds, so each side of a pair is several short, interleaved runs.
+TURNS = 6
+SECONDS = 3
 
 
 def _through_pooldeck(site: Site, dim: int) -> float:
@@ -37,17 +39,21 @@ def _bare(site: Site, device: str, dim: int) -> float:
             process.resume()
 
 
+def _pair(site: Site, device: str, dim: int) -> tuple[float, float]:
+    ours: list[float] = []
+    bare: list[float] = []
+    sides = [lambda: ours.append(_through_pooldeck(site, dim)), lambda: bare.append(_bare(site, device, dim))]
+    for turn in range(TURNS):
+        for side in reversed(sides) if turn % 2 else sides:
+            side()
+    return statistics.mean(ours), statistics.mean(bare)
+
+
 def measure() -> Iterator[Result]:
     with running_site(with_gpus=True) as site:
         on_gpu = site.get("pools/local/")["has_gpus"]
         device, dim, target = ("cuda", 5000, 0.99) if on_gpu else ("cpu", 1024, 0.97)
-        pairs = []
-        for pair in range(PAIRS):
-            if pair % 2:
-                bare, ours = _bare(site, device, dim), _through_pooldeck(site, dim)
-            else:
-                ours, bare = _through_pooldeck(site, dim), _bare(site, device, dim)
-            pairs.append((ours, bare))
+        pairs = [_pair(site, device, dim) for _ in range(PAIRS)]
     detail = "pairs, in squarings/s: " + ", ".join(f"{ours:.1f}/{bare:.1f}" for ours, bare in pairs)
     ratio = statistics.median(ours / bare for ours, bare in pairs)
     yield Result(f"Rate through Pooldeck / bare torch, on {device}", ratio, "", target, detail, higher_is_better=True)

@@ -16,7 +16,9 @@ def tied_child(module: str, arguments: list[str], env: dict[str, str]) -> Iterat
     """Run `python -m module`. The child holds one end of a pipe that only this process keeps open."""
     # -P: a module in the user's working folder must not stand in for one of ours.
     command = [sys.executable, "-P", "-m", module, *arguments]
-    with subprocess.Popen(command, env={**os.environ, **env, _TIED_VARIABLE: "1"}, stdin=subprocess.PIPE) as child:
+    env = {**os.environ, **env, _TIED_VARIABLE: "1"}
+    # In its own session, so that Ctrl-C reaches only the parent, which may need it for a last request.
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True) as child:
         try:
             yield child
         finally:

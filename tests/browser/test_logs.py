@@ -52,3 +52,14 @@ def test_the_log_follows_holds_still_for_a_reader_and_reaches_back(lab, visit):
     expect(lines.last).to_have_text("line 60000")
     numbers = [int(text.split()[1]) for text in lines.all_text_contents()]
     assert numbers == list(range(numbers[0], 60_001))
+
+
+def test_a_task_page_opened_while_it_waits_fills_in_when_it_starts(site, visit):
+    site.post("pools/", name="lab")
+    page = open_task(site, visit, site.submit("import time; print('started'); time.sleep(600)"))
+    expect(page.locator("live-card")).to_contain_text("Waiting for a node")
+    site.start_agent()
+    expect(page.locator("[data-lines]")).to_have_text("started")
+    expect(page.locator("[data-line]")).to_have_text("started")
+    page.locator("#readings").scroll_into_view_if_needed()
+    expect(page.locator(".chart").filter(has_text="Memory").locator(".chart-value")).to_contain_text("MB")

@@ -116,3 +116,9 @@ def test_the_benchmark_has_a_task_for_each_gpu_pinned_to_it(cluster):
 def test_a_benchmark_that_cannot_be_honest_is_refused(cluster, hardware, content, words):
     cluster.add_node(**hardware)
     assert words in post(cluster, "benchmarks", **content).json()["detail"]
+
+
+def test_a_full_queue_refuses_more(cluster, monkeypatch):
+    monkeypatch.setattr("pooldeck_server.runs.actions.QUEUE_JOBS", 1)
+    cluster.add_node()
+    assert [post(cluster, "jobs", command=["true"]).status_code for _ in range(2)] == [201, 409]

@@ -64,8 +64,7 @@ def test_ctrl_c_cancels_a_benchmark(lab):
     run = lab.get("runs/")["results"][0]["id"]
     lab.wait_for_line(run, "Loading")
     command.send_signal(signal.SIGINT)
-    assert command.wait() == 130
-    lab.wait_for(run, "cancelled")
+    assert (command.wait(), lab.run(run)["state"]) == (130, "cancelled")
 
 
 def test_reports_print_tables_or_only_the_apis_json(lab):

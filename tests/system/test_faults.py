@@ -174,3 +174,11 @@ def test_a_removed_node_stops_its_tasks_and_stays_out(site):
 
     again = site.cli("agent", "--pool", "lab", "--name", "node-1", POOLDECK_URL=site.url, POOLDECK_TOKEN="pdj_old")
     assert (again.returncode, "unknown, expired or revoked" in again.stderr) == (1, True)
+
+
+def test_a_task_that_saves_and_exits_at_shutdown_is_not_called_completed(site):
+    site.start_agent()
+    run = site.submit("import signal, time; signal.signal(15, lambda *_: exit(0)); print('ready'); time.sleep(600)")
+    site.wait_for_line(run, "ready")
+    os.kill(site.supervisor_pids()[0], signal.SIGTERM)
+    assert "The node stopped the task" in site.wait_for(run, "failed")["cause"]

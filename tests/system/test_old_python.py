@@ -11,11 +11,12 @@ import pytest
 import pooldeck
 from pooldeck.protocol.batch import decode
 from pooldeck.supervisor import spool
-from pooldeck.supervisor.folder import AttemptFolder, Launch
+from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.launch import Launch
 from tests.support.driver import FakeDriver, card
 
 TASK_SIDE = ("protocol", "client", "sdk", "supervisor", "gpus", "benchmark")
-NOT_IMPORTABLE_ALONE = ("supervisor.__main__", "benchmark.workload")
+NOT_IMPORTABLE_ALONE = ("supervisor.__main__", "gpus.__main__", "benchmark.workload")
 PACKAGE = Path(pooldeck.__file__).parent
 
 
@@ -43,8 +44,10 @@ print("done")
 """
     folder = AttemptFolder(tmp_path / "attempt")
     folder.create()
-    folder.write_launch(Launch([old_python, "-s", "-c", task], str(tmp_path), env, [card(0)["uuid"]]))
-    subprocess.run([old_python, "-s", "-m", "pooldeck.supervisor", folder.path], env=env, check=True, timeout=60)
+    launch = Launch([old_python, "-s", "-c", task], str(tmp_path), env, [card(0)["uuid"]]).to_json()
+    subprocess.run(
+        [old_python, "-s", "-m", "pooldeck.supervisor", folder.path], input=launch, env=env, check=True, timeout=60
+    )
 
     batches = [decode(frame.body) for frame in iter(spool.SpoolReader(folder.path).next_frame, None)]
     assert [text for batch in batches for text in batch.lines.texts] == ["done"]

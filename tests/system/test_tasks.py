@@ -157,3 +157,10 @@ def test_a_task_can_start_a_child_run_with_its_own_token(lab):
     lab.wait_for(run["id"], "completed")
     assert "hi" in lab.lines(run["id"])
     assert lab.get("runs/")["results"][0]["parent"] == run["id"]
+
+
+def test_under_torchrun_the_cause_is_the_workers_exception(lab):
+    worker = ["--no-python", "python", "-c", "raise ValueError('bad batch')"]
+    rendezvous = ["--nnodes=1", "--master-addr=127.0.0.1", "--master-port=0"]
+    run = lab.post("jobs/", command=["python", "-m", "torch.distributed.run", *rendezvous, *worker])["id"]
+    assert lab.wait_for(run, "failed")["cause"] == "ValueError: bad batch"

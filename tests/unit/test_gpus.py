@@ -1,17 +1,13 @@
-import pynvml
 import pytest
 
 from pooldeck.gpus import nvml, visible
-from tests.support.driver import GIB, MISMATCH, NOT_LOADED, FakeDriver, card, mig_instance
-from tests.support.fake_driver.fake_nvml import FakeLibrary
+from tests.support.driver import GIB, MISMATCH, NOT_LOADED, card, mig_instance
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(driver):
     def install(*gpus, **changes):
-        driver = FakeDriver(tmp_path, list(gpus), **changes)
-        monkeypatch.setattr(pynvml, "nvmlLib", FakeLibrary(driver.path))
-        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        driver.change(gpus=list(gpus), **changes)
         return nvml.survey()
 
     return install

@@ -8,7 +8,14 @@ from pooldeck.supervisor import outcome, processes
 
 
 def ending(status, **changes):
-    circumstances = {"stopped": False, "memory_ran_out": False, "stderr": [], "reported_failure": "", **changes}
+    circumstances = {
+        "stopped": False,
+        "shut_down": False,
+        "memory_ran_out": False,
+        "stderr": [],
+        "reported_failure": "",
+        **changes,
+    }
     ended = outcome.describe(status, 1.0, **circumstances)
     return ended.reason, ended.message
 

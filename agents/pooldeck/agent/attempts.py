@@ -17,6 +17,7 @@ from pooldeck.client.api import Api, Unreachable
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.messages import Ack, Assignment, Missing, Wanted
 from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.launch import Launch
 
 log = logging.getLogger(__name__)
 
@@ -99,21 +100,30 @@ class Attempts:
         attempt = assignment.attempt
         folder = AttemptFolder(self._home.attempts / attempt)
         try:
-            launch = None
-            while launch is None and self._should_run(attempt):
-                try:
-                    launch = await asyncio.to_thread(self._launcher.prepare, assignment, api)
-                except Unreachable:
-                    await asyncio.sleep(1)
-            if launch and self._should_run(attempt):
-                self._children.append(self._launcher.spawn(folder, launch))
-                self.held[attempt] = HeldAttempt(folder)
-                log.info("Started attempt %s.", attempt)
+            supervisor = self._launcher.spawn(folder)
+            self._children.append(supervisor)
+            assert supervisor.stdin is not None
+            with supervisor.stdin:
+                if launch := await self._prepare(assignment, api):
+                    self.held[attempt] = HeldAttempt(folder)
+                    await asyncio.to_thread(supervisor.stdin.write, launch.to_json())
+                    log.info("Started attempt %s.", attempt)
         except (PooldeckError, OSError) as error:
-            shutil.rmtree(folder.path, ignore_errors=True)
             own_words = isinstance(error, PooldeckError)
             self._over[attempt] = str(error) if own_words else f"The node could not prepare the task: {error}."
             log.warning("Attempt %s did not start. %s", attempt, self._over[attempt])
         finally:
-            del self._starting[attempt]
+            if attempt not in self.held:
+                shutil.rmtree(folder.path, ignore_errors=True)
+            self._starting.pop(attempt)
             self.changed.set()
+
+    async def _prepare(self, assignment: Assignment, api: Api) -> Launch | None:
+        """None if the attempt is no longer wanted by the time that it could start."""
+        launch = None
+        while launch is None and self._should_run(assignment.attempt):
+            try:
+                launch = await asyncio.to_thread(self._launcher.prepare, assignment, api)
+            except Unreachable:
+                await asyncio.sleep(1)
+        return launch if self._should_run(assignment.attempt) else None

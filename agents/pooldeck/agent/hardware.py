@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
+from typing import TypeVar
 
 import psutil
 
@@ -26,6 +27,7 @@ SIMULATED_MEMORY_BYTES = 24 * limits.GIB
 RESURVEY_SECONDS = 30
 DRIVER_PATIENCE_SECONDS = 0.5
 
+T = TypeVar("T")
 GpuSample = tuple[dict[str, GpuReading], dict[str, str]]
 
 
@@ -38,6 +40,7 @@ class Hardware:
         self.survey = nvml.Survey()
         self._devices: list[nvml.Device] = []
         self._surveyed_at = 0.0
+        self._error_for_new_processes = ""
         if not options.simulated_gpus:
             self._survey()
         psutil.cpu_percent()  # The first call only starts the interval.
@@ -57,14 +60,14 @@ class Hardware:
             driver=self.survey.driver,
             cuda=self.survey.cuda,
             gpus=self._simulated_gpus() or [device.info for device in self._devices],
-            gpu_error=self.survey.error,
+            gpu_error=self.survey.error or self._error_for_new_processes,
             isolated=self._options.isolate,
         )
 
     async def status(self) -> Status:
         """A driver that hangs costs the GPU readings, never the heartbeat."""
         readings: dict[str, GpuReading] = {}
-        if self._devices or self.survey.error:
+        if not self._options.simulated_gpus:
             if self._sampling is None or self._sampling.done():
                 self._sampling = _in_thread(self._sample)
             done, _ = await asyncio.wait([asyncio.wrap_future(self._sampling)], timeout=DRIVER_PATIENCE_SECONDS)
@@ -72,6 +75,13 @@ class Hardware:
                 readings, self._occupied = done.pop().result()
         memory = psutil.virtual_memory()
         return Status(time.time(), psutil.cpu_percent(), memory.total - memory.available, readings, self._occupied)
+
+    async def watch_driver(self) -> None:
+        """After an update, this process still has the old library, which works; tasks get the new one."""
+        while True:
+            await asyncio.sleep(RESURVEY_SECONDS)
+            if self.survey.driver:
+                self._error_for_new_processes = await asyncio.wrap_future(_in_thread(_probe_driver))
 
     def task_variables(self, gpu_uuids: list[str]) -> dict[str, str]:
         if not self._options.simulated_gpus and not set(gpu_uuids) <= {d.info.uuid for d in self._devices}:
@@ -84,7 +94,8 @@ class Hardware:
 
     def _sample(self) -> GpuSample:
         readings = {device.info.uuid: nvml.read(device) for device in self._devices}
-        unwell = self.survey.error or GpuReading() in readings.values()
+        # At boot, the agent may be up before the driver is.
+        unwell = self.survey.error or not self.survey.driver or GpuReading() in readings.values()
         if unwell and time.monotonic() - self._surveyed_at > RESURVEY_SECONDS:
             nvml.release()
             self._survey()
@@ -107,9 +118,14 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _in_thread(work: Callable[[], GpuSample]) -> Future[GpuSample]:
+def _probe_driver() -> str:
+    command = [sys.executable, "-P", "-m", "pooldeck.gpus"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.strip()
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's thread, a daemon stuck in the driver does not keep the agent from exiting."""
-    future: Future[GpuSample] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:

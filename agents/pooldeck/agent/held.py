@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,9 +14,11 @@ from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Batch, Ended, Envelope, encode
 from pooldeck.protocol.messages import ATTEMPT_VARIABLE, Ack
 from pooldeck.supervisor import spool
-from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
 
 WINDOW_BATCHES = 32
+# On a slow link, heartbeats wait behind whatever is in flight.
+WINDOW_BYTES = limits.MIB
 KEPT_REJECTS = 100
 
 
@@ -27,6 +28,7 @@ class HeldAttempt:
         self.folder = folder
         self.delivered = False
         self._has_exit = False
+        self._is_stopping = False
         self._acked_seq = 0
         self._in_flight: deque[spool.Frame] = deque()
         self._wake = asyncio.Event()
@@ -34,13 +36,11 @@ class HeldAttempt:
         asyncio.get_running_loop().add_reader(self._doorbell, self._on_doorbell)
 
     def stop(self) -> None:
-        if self.folder.stop_requested():
-            return
-        # A supervisor that has not written its pid yet will look for the request afterwards.
-        self.folder.request_stop()
+        """`check_supervisor` repeats this, for a supervisor that has not written its pid yet."""
+        self._is_stopping = True
         if (pid := self.folder.read_pid()) and self.folder.is_supervised():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+                os.kill(pid, CANCEL_SIGNAL)
 
     async def ship(self, send: Callable[[bytes], Awaitable[None]], before_exit: Callable[[], Awaitable[None]]) -> None:
         """Send the spool over one connection, from the first batch not known to be stored."""
@@ -48,7 +48,7 @@ class HeldAttempt:
         self._in_flight.clear()
         while True:
             self._wake.clear()
-            frame = reader.next_frame() if len(self._in_flight) < WINDOW_BATCHES else None
+            frame = reader.next_frame() if self._has_window() else None
             if frame is None:
                 await self._wake.wait()
                 continue
@@ -70,6 +70,8 @@ class HeldAttempt:
 
     async def check_supervisor(self) -> None:
         """If it died without recording an exit, do what it would have done."""
+        if self._is_stopping and not self._has_exit:
+            self.stop()
         if self._has_exit or self.folder.is_supervised():
             return
         last = spool.last_frame(self.folder.path)
@@ -91,6 +93,10 @@ class HeldAttempt:
         os.close(self._doorbell)
         self._has_exit = True
         shutil.rmtree(self.folder.path, ignore_errors=True)
+
+    def _has_window(self) -> bool:
+        sent = self._in_flight
+        return len(sent) < WINDOW_BATCHES and sum(len(frame.body) for frame in sent) < WINDOW_BYTES
 
     def _on_doorbell(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -1,5 +1,6 @@
 """An agent's folders under POOLDECK_HOME."""
 
+import compileall
 import fcntl
 import hashlib
 import shutil
@@ -44,7 +45,7 @@ class AgentHome:
                 time.sleep(0.1)
 
     def task_library(self) -> Path:
-        """A copy of this package for tasks' PYTHONPATH, which an upgrade of the agent leaves alone."""
+        """A copy of this package for supervisors and tasks, which an upgrade of the agent leaves alone."""
         package = Path(pooldeck.__file__).parent
         sources = sorted(package.rglob("*.py"))
         digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
@@ -52,6 +53,8 @@ class AgentHome:
         if not library.exists():
             draft = Path(tempfile.mkdtemp(dir=self._libraries))
             shutil.copytree(package, draft / "pooldeck", ignore=shutil.ignore_patterns("__pycache__"))
+            # Tasks may not write here, and compiling on import would delay each of them.
+            compileall.compile_dir(draft, ddir=library, quiet=2)
             for path in (draft, *draft.rglob("*")):
                 path.chmod(0o755 if path.is_dir() else 0o644)
             draft.rename(library)

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from pooldeck.errors import PooldeckError
-from pooldeck.supervisor.folder import Account
+from pooldeck.supervisor.launch import Account
 
 
 def _unprivileged(name: str) -> Account | None:

@@ -13,7 +13,8 @@ from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
 from pooldeck.client.api import Api
 from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment
-from pooldeck.supervisor.folder import Account, AttemptFolder, Launch
+from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.launch import Account, Launch
 
 # All that an isolated task learns of root's environment.
 _SHARED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "CUDA_HOME")
@@ -45,9 +46,9 @@ class Launcher:
             account=account,
         )
 
-    def spawn(self, folder: AttemptFolder, launch: Launch) -> subprocess.Popen[bytes]:
+    def spawn(self, folder: AttemptFolder) -> subprocess.Popen[bytes]:
+        """The supervisor loads while the code is fetched, and then reads its launch from stdin."""
         folder.create()
-        folder.write_launch(launch)
         lock = folder.take_lock()
         assert lock is not None
         try:
@@ -55,8 +56,8 @@ class Launcher:
                 return subprocess.Popen(
                     [sys.executable, "-m", "pooldeck.supervisor", str(folder.path)],
                     cwd=folder.path,
-                    env=_without_our_variables(),
-                    stdin=subprocess.DEVNULL,
+                    env=self._with_library(_without_our_variables()),
+                    stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
                     pass_fds=[lock],
@@ -76,9 +77,8 @@ class Launcher:
                 "HOME": str(home if home.is_dir() else work_dir),
             }
         return {
-            **env,
+            **self._with_library(env),
             "PATH": os.pathsep.join([str(Path(self._options.python).parent), env.get("PATH", os.defpath)]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(self._library), env.get("PYTHONPATH")])),
             "PWD": str(work_dir),
             "PYTHONUNBUFFERED": "1",
             **assignment.env,
@@ -86,6 +86,9 @@ class Launcher:
             "POOLDECK_URL": url,
             ATTEMPT_VARIABLE: assignment.attempt,
         }
+
+    def _with_library(self, env: dict[str, str]) -> dict[str, str]:
+        return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(self._library), env.get("PYTHONPATH")]))}
 
 
 def _without_our_variables() -> dict[str, str]:

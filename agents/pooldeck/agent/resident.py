@@ -4,7 +4,6 @@ import asyncio
 import logging
 import random
 import signal
-from urllib.parse import urlsplit
 
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -52,7 +51,12 @@ class Agent:
         if self._hardware.survey.error:
             log.warning("%s This node takes no GPU work meanwhile.", self._hardware.survey.error)
         self._attempts.adopt()
-        parts = (stop.wait(), self._serve(), self._attempts.watch(self._options.keep_work_days))
+        parts = (
+            stop.wait(),
+            self._serve(),
+            self._hardware.watch_driver(),
+            self._attempts.watch(self._options.keep_work_days),
+        )
         done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
         if self._attempts.held:
             log.warning("%s left running, for the next agent to follow.", counted(len(self._attempts.held), "task"))
@@ -82,12 +86,12 @@ class Agent:
         return credential
 
     async def _stay_connected(self, credential: config.SignIn) -> None:
-        delay = FIRST_RETRY_SECONDS
+        api, delay = Api(credential), FIRST_RETRY_SECONDS
         while True:
             session = None
             try:
-                async with _dial(credential) as socket:
-                    session = Session(socket, Api(credential), self._hardware, self._attempts)
+                async with _dial(api) as socket:
+                    session = Session(socket, api, self._hardware, self._attempts)
                     announcing = asyncio.create_task(self._announce(session, credential.url))
                     try:
                         await session.run()
@@ -112,15 +116,9 @@ class Agent:
         log.info("Node %s is online in pool %s at %s: %s, %s.", name, pool, url, counted(hello.cpus, "CPU"), gpus)
 
 
-def _dial(credential: config.SignIn) -> connect:
+def _dial(api: Api) -> connect:
     return connect(
-        f"ws{credential.url.removeprefix('http')}/{messages.SOCKET_PATH}",
-        additional_headers={"Authorization": f"Bearer {credential.token}"},
-        proxy=None if config.is_loopback(urlsplit(credential.url).hostname or "") else True,
-        compression=None,
-        max_size=64 * limits.MIB,
-        ping_interval=10,
-        close_timeout=1,
+        **api.socket_options(messages.SOCKET_PATH), max_size=64 * limits.MIB, ping_interval=10, close_timeout=1
     )
 
 

@@ -11,7 +11,7 @@ from typing import IO
 
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
-from pooldeck.supervisor.folder import Account
+from pooldeck.supervisor.launch import Account
 
 _LINK_BYTES = 4096
 

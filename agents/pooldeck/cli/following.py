@@ -1,5 +1,6 @@
 """Following a run from the terminal, through any outage of the server."""
 
+import contextlib
 import json
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import Any
 from pooldeck.cli.common import FINAL_STATES, notify, run_path
 from pooldeck.client.api import Api, Unreachable
 
-POLL_SECONDS = 0.25
+WATCHED_TASKS = 256
 Run = dict[str, Any]
 
 
@@ -25,19 +26,35 @@ def patiently(api: Api, path: str, **query: Any) -> dict[str, Any]:
             time.sleep(1)
 
 
-def updates(api: Api, run: Run, explain_waits: bool = True) -> Iterator[Run]:
-    """Yield the run until it has ended; the last one yielded is final."""
-    explained = ""
-    while True:
-        hold_up = run["waiting_reason"] or (run["cause"] if run["state"] == "lost" else "")
-        if explain_waits and hold_up and hold_up != explained:
-            notify(f"{run['state'].capitalize()}: {hold_up}")
-        explained = hold_up
-        yield run
-        if run["state"] in FINAL_STATES:
-            return
-        time.sleep(POLL_SECONDS)
-        run = patiently(api, run_path(run["id"]))
+def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> Iterator[Run]:
+    """Yield the run whenever it has news, until it has ended; the last one yielded is final.
+
+    `watch` adds a view of its running tasks: "log" to wake on output, "card" to keep `metrics` current.
+    """
+    from pooldeck.cli.news import News
+
+    explained, run_topic = "", f"run/{run['id']}"
+    with contextlib.closing(News(api)) as news:
+        while True:
+            hold_up = run["waiting_reason"] or (run["cause"] if run["state"] == "lost" else "")
+            if explain_waits and hold_up not in ("", explained) and not hold_up.startswith("Starting"):
+                notify(f"{run['state'].capitalize()}: {hold_up}")
+            explained = hold_up
+            yield run
+            if run["state"] in FINAL_STATES:
+                return
+            attempts = [one for task in run["tasks"] for one in task["attempts"] if one["state"] != "ended"]
+            watched = {f"{watch}/attempt/{one['id']}": one for one in attempts[:WATCHED_TASKS] if watch}
+            for message in (messages := news.wait({run_topic, *watched})):
+                if message["topic"] in watched:
+                    watched[message["topic"]]["metrics"] |= _latest_metrics(message)
+            if any(message["topic"] == run_topic for message in messages):
+                run = patiently(api, run_path(run["id"]))
+
+
+def _latest_metrics(message: dict[str, Any]) -> dict[str, Any]:
+    series = message.get("series", {}).items()
+    return {key.removeprefix("metric:"): points["value"][-1] for key, points in series if key.startswith("metric:")}
 
 
 class LogPrinter:

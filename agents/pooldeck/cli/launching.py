@@ -54,7 +54,7 @@ def _wait_for_command(api: Api, run: Run, as_json: bool) -> Run:
     """Print its output until it ends. Ctrl-C leaves it running."""
     printer = following.LogPrinter(api, run)
     try:
-        for latest in following.updates(api, run, explain_waits=not as_json):
+        for latest in following.updates(api, run, "" if as_json else "log", explain_waits=not as_json):
             run = latest
             if not as_json:
                 printer.print_new()
@@ -107,15 +107,16 @@ def watch_benchmark(api: Api, run: Run, as_json: bool = False) -> Run:
 
     console = tables.console()
     console.quiet = as_json
+    watch = "card" if console.is_terminal and not as_json else ""
     console.out(f"Run {run['number']} on pool {run['pool']}: {run['url']}", highlight=False)
     try:
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            for latest in following.updates(api, run, explain_waits=not as_json):
+            for latest in following.updates(api, run, watch, explain_waits=not as_json):
                 run = latest
                 live.update(tables.benchmark(run), refresh=True)
     except KeyboardInterrupt:
-        api.post(f"{run_path(run['id'])}cancel/")
-        notify(f"Run {run['number']} is cancelled.")
+        *_, run = following.updates(api, api.post(f"{run_path(run['id'])}cancel/"), explain_waits=False)
+        notify(verdict(run))
         raise
     console.print(tables.benchmark(run))
     return run

@@ -21,7 +21,7 @@ def _collect(api: Api, path: str, limit: int | None = None, **query: Any) -> dic
         results += page["results"]
         if not page["next"] or (limit and len(results) >= limit):
             break
-    return {"count": page["count"], "results": results[:limit]}
+    return {**page, "previous": None, "results": results[:limit]}
 
 
 def runs(
@@ -70,7 +70,7 @@ def logs(
     if as_json and not follow:
         print_json({"results": [line for page in printer.pages() for line in page]})
         return
-    states: Iterator[Any] = following.updates(api, found, explain_waits=not as_json) if follow else iter([found])
+    states: Iterator[Any] = following.updates(api, found, "log", explain_waits=not as_json) if follow else iter([found])
     for _ in states:
         printer.print_new()
     printer.print_open_lines()

@@ -40,8 +40,17 @@ class Api:
         self.url = sign_in.url
         self._token = sign_in.token
         # A company's proxy cannot reach this machine's loopback.
-        proxies: dict[str, str] | None = {} if is_loopback(urlsplit(self.url).hostname or "") else None
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+        self._direct = is_loopback(urlsplit(self.url).hostname or "")
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._direct else None))
+
+    def socket_options(self, path: str) -> dict[str, Any]:
+        """For the `connect` functions of websockets."""
+        return {
+            "uri": f"ws{self.url[len('http') :]}/{path}",
+            "additional_headers": {"Authorization": f"Bearer {self._token}"},
+            "proxy": None if self._direct else True,
+            "compression": None,
+        }
 
     def get(self, path: str, **query: Any) -> dict[str, Any]:
         given = {key: value for key, value in query.items() if value is not None}

@@ -7,7 +7,6 @@ wrong or jumping wall clock cannot bend them.
 import dataclasses
 import json
 import struct
-import uuid
 from array import array
 from dataclasses import dataclass, field
 from typing import Container, Dict, List, Optional, Tuple, Union
@@ -34,7 +33,7 @@ class Envelope:
     previous: int
 
     def wrap(self, body: bytes) -> bytes:
-        return _ENVELOPE.pack(_MAGIC, uuid.UUID(self.attempt).bytes, self.seq, self.previous) + body
+        return _ENVELOPE.pack(_MAGIC, bytes.fromhex(self.attempt.replace("-", "")), self.seq, self.previous) + body
 
 
 def unwrap(message: bytes) -> Tuple[Envelope, bytes]:
@@ -43,7 +42,9 @@ def unwrap(message: bytes) -> Tuple[Envelope, bytes]:
     _, attempt, seq, previous = _ENVELOPE.unpack_from(message)
     if not previous < seq <= limits.INTEGER:
         raise Malformed("the batch's number is out of range")
-    return Envelope(str(uuid.UUID(bytes=attempt)), seq, previous), message[_ENVELOPE.size :]
+    # Spelt out here, because importing uuid would delay the start of every supervisor.
+    groups = (attempt[:4], attempt[4:6], attempt[6:8], attempt[8:10], attempt[10:])
+    return Envelope("-".join(group.hex() for group in groups), seq, previous), message[_ENVELOPE.size :]
 
 
 @dataclass(frozen=True)

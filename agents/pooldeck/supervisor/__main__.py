@@ -1,7 +1,13 @@
 import sys
 from pathlib import Path
 
+from pooldeck.protocol.records import Malformed, load, parse_object
 from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.launch import Launch
 from pooldeck.supervisor.supervise import Supervisor
 
-Supervisor(AttemptFolder(Path(sys.argv[1]))).run()
+try:
+    launch = load(Launch, parse_object(sys.stdin.buffer.read()))
+except Malformed as error:
+    sys.exit(f"The agent gave no launch ({error}), so nothing was started.")
+Supervisor(AttemptFolder(Path(sys.argv[1])), launch).run()

@@ -1,54 +1,27 @@
 """The folder through which an agent and a supervisor deal with each other, across restarts."""
 
 import contextlib
-import dataclasses
 import fcntl
-import json
 import os
-from dataclasses import dataclass, field
+import signal
 from pathlib import Path
-from typing import Dict, List, Optional
+from typing import Optional
 
-from pooldeck.protocol.records import load
-
-
-@dataclass(frozen=True)
-class Account:
-    name: str
-    uid: int
-    gid: int
-    groups: List[int]
-
-
-@dataclass(frozen=True)
-class Launch:
-    command: List[str]
-    work_dir: str
-    env: Dict[str, str] = field(default_factory=dict)
-    gpus: List[str] = field(default_factory=list)
-    grace_seconds: float = 30.0
-    account: Optional[Account] = None
+# From the agent. A SIGTERM, as at shutdown, stops the task in the same way, but is no cancellation.
+CANCEL_SIGNAL = signal.SIGUSR1
 
 
 class AttemptFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._launch = path / "launch.json"
         self._lock = path / "lock"
         self._pid = path / "pid"
-        self._stop = path / "stop"
         self._doorbell = path / "doorbell"
         self.supervisor_log = path / "supervisor.log"
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700)
         os.mkfifo(self._doorbell, 0o600)
-
-    def write_launch(self, launch: Launch) -> None:
-        self._launch.write_text(json.dumps(dataclasses.asdict(launch)))
-
-    def read_launch(self) -> Launch:
-        return load(Launch, json.loads(self._launch.read_text()))
 
     def take_lock(self) -> Optional[int]:
         """A supervisor inherits the lock and holds it for life, which no reused pid can imitate."""
@@ -74,12 +47,6 @@ class AttemptFolder:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return int(self._pid.read_text())
         return None
-
-    def request_stop(self) -> None:
-        self._stop.touch()
-
-    def stop_requested(self) -> bool:
-        return self._stop.exists()
 
     def open_doorbell(self) -> int:
         """The supervisor writes a byte here after each batch, so the agent need not poll."""

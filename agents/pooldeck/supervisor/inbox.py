@@ -8,16 +8,18 @@ import selectors
 import shutil
 import socket
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Facts
 from pooldeck.protocol.records import Malformed, load, parse_object, storable
-from pooldeck.supervisor.folder import Account
+from pooldeck.supervisor.launch import Account
 from pooldeck.supervisor.recorder import Recorder
 
 REPORT_BYTES = 512 * 1024
 CONNECTIONS = 512
+METRIC_NAMES = 100_000
 
 
 class Inbox:
@@ -26,6 +28,7 @@ class Inbox:
         self._recorder = recorder
         self._unfinished: dict[socket.socket, bytes] = {}
         self._next_step = 0
+        self._names: set[str] = set()
         self.facts: Facts = {}
         # Not in the work folder or $TMPDIR: a socket's path may be only about 100 bytes long.
         self._folder = tempfile.mkdtemp(prefix="pooldeck-", dir="/tmp")
@@ -36,8 +39,8 @@ class Inbox:
         self._listener.setblocking(False)
         if account:
             os.chown(self.path, account.uid, account.gid)
-            os.chmod(self.path, 0o600)  # noqa: PTH101
-            os.chmod(self._folder, 0o711)  # noqa: PTH101
+            Path(self.path).chmod(0o600)
+            Path(self._folder).chmod(0o711)
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def close(self) -> None:
@@ -82,14 +85,17 @@ class Inbox:
         if not isinstance(metrics, dict):
             raise Malformed("metrics are not an object")
         values = {
-            storable(name): float(value)
-            for name, value in metrics.items()
-            if 0 < len(name) <= limits.METRIC_NAME_CHARS and _is_number(value)
+            storable(name): float(value) for name, value in metrics.items() if _is_number(value) and self._admits(name)
         }
-        self._next_step = step + 1
+        self._next_step = min(step + 1, limits.INTEGER)
         self._recorder.add_metrics(step, values)
         if len(values) < len(metrics):
             self._recorder.count_dropped(len(metrics) - len(values))
+
+    def _admits(self, name: str) -> bool:
+        if len(self._names) < METRIC_NAMES and 0 < len(name) <= limits.METRIC_NAME_CHARS:
+            self._names.add(name)
+        return name in self._names
 
 
 def _is_number(value: Any) -> bool:

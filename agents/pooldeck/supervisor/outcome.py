@@ -10,7 +10,7 @@ from typing import Iterable
 
 from pooldeck.protocol.batch import Ended
 
-TAIL_LINES = 60
+TAIL_LINES = 150
 TAIL_CHARS = 16_000
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # torch.distributed puts "[rank0]: " in front.
@@ -39,14 +39,21 @@ def describe(
     elapsed_seconds: float,
     *,
     stopped: bool,
+    shut_down: bool,
     memory_ran_out: bool,
     stderr: Iterable[str],
     reported_failure: str,
 ) -> Ended:
     code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else None
     signal_name = _signal_name(os.WTERMSIG(status)) if code is None else ""
-    if stopped or code == 0:
-        return Ended("cancelled" if stopped else "exited", elapsed_seconds, code, signal_name)
+    if stopped:
+        return Ended("cancelled", elapsed_seconds, code, signal_name)
+    if shut_down:
+        # Even with code 0: a trainer that saves and exits on SIGTERM has not finished.
+        message = "The node stopped the task, as it does when it shuts down. Submit the run again."
+        return Ended("node_stopped", elapsed_seconds, code, signal_name, message)
+    if code == 0:
+        return Ended("exited", elapsed_seconds, code)
 
     tail = [_ANSI.sub("", line) for line in stderr]
     # A shell reports its child's SIGKILL as 137.
@@ -66,4 +73,6 @@ def _signal_name(number: int) -> str:
 
 
 def _last_exception(lines: list[str]) -> str:
-    return next((found[1] for found in map(_EXCEPTION.fullmatch, reversed(lines)) if found), "")
+    exceptions = (found[1] for found in map(_EXCEPTION.fullmatch, reversed(lines)) if found)
+    # torchrun ends on an exception of its own, which says only that a worker failed.
+    return next((line for line in exceptions if "ChildFailedError" not in line), "")

@@ -16,20 +16,21 @@ from typing import IO
 from pooldeck.protocol.batch import Ended, Started
 from pooldeck.sdk.channel import SOCKET_VARIABLE
 from pooldeck.supervisor import outcome, processes, sampler
-from pooldeck.supervisor.folder import Account, AttemptFolder
+from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
 from pooldeck.supervisor.inbox import Inbox
+from pooldeck.supervisor.launch import Account, Launch
 from pooldeck.supervisor.lines import LineAssembler
 from pooldeck.supervisor.recorder import Recorder
 
 # How long the processes that a finished task left behind get between SIGTERM and SIGKILL.
 LEFTOVER_SECONDS = 3.0
-SWEEP_SECONDS = 0.05
+SWEEP_SECONDS = 0.1
 
 
 class Supervisor:
-    def __init__(self, folder: AttemptFolder) -> None:
+    def __init__(self, folder: AttemptFolder, launch: Launch) -> None:
         self._folder = folder
-        self._launch = folder.read_launch()
+        self._launch = launch
         self._selector = selectors.DefaultSelector()
         self._recorder = Recorder(folder)
         self._inbox = Inbox(self._selector, self._recorder, self._launch.account)
@@ -39,8 +40,8 @@ class Supervisor:
         self._oom_kills = deque([outcome.oom_kills()], maxlen=10)
         self._terminated: set[int] = set()
         self._kill_at = math.inf
-        self._stop_signalled = False
-        self._stopped = False
+        self._stop_signals: set[int] = set()
+        self._interrupted = False
         self._exit: tuple[int, float] | None = None
         self._wake_reader, self._wake_writer = os.pipe()
 
@@ -48,7 +49,7 @@ class Supervisor:
         self._listen_for_signals()
         self._folder.write_pid()
         try:
-            ended = Ended("cancelled") if self._folder.stop_requested() else self._run_task()
+            ended = self._run_task()
         finally:
             self._inbox.close()
         self._recorder.end(ended)
@@ -57,7 +58,8 @@ class Supervisor:
         os.set_blocking(self._wake_writer, False)
         signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_signalled", True))
+        for number in (signal.SIGTERM, CANCEL_SIGNAL):
+            signal.signal(number, lambda received, _: self._stop_signals.add(received))
         # An agent started with `&` or nohup hands these down ignored, and the task would inherit that.
         for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
@@ -91,7 +93,8 @@ class Supervisor:
         assert self._exit is not None
         return outcome.describe(
             *self._exit,
-            stopped=self._stopped,
+            stopped=self._interrupted and CANCEL_SIGNAL in self._stop_signals,
+            shut_down=self._interrupted,
             memory_ran_out=outcome.oom_kills() > self._oom_kills[0],
             stderr=self._stderr_tail,
             reported_failure=str(self._inbox.facts.get("failure") or ""),
@@ -102,9 +105,8 @@ class Supervisor:
         while True:
             self._reap(launcher_pid)
             now = time.monotonic()
-            if self._kill_at == math.inf and (self._exit or self._stop_signalled):
-                # A SIGTERM that the agent did not ask for, as at shutdown, is no cancellation.
-                self._stopped = not self._exit and self._folder.stop_requested()
+            if self._kill_at == math.inf and (self._exit or self._stop_signals):
+                self._interrupted = not self._exit
                 self._kill_at = now + (LEFTOVER_SECONDS if self._exit else self._launch.grace_seconds)
                 next_sweep = now
             if now >= next_sweep:

@@ -11,6 +11,7 @@ from pooldeck.protocol.messages import Ack, Assignment, Hello, Missing, Status, 
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
 from pooldeck_server.backends import liveness
+from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
@@ -37,7 +38,7 @@ class Link:
 
 
 def _node(link: Link) -> Node:
-    node = Node.objects.select_related("pool").get(pk=link.node_id)
+    (node,) = quick_filter(Node, id=link.node_id)
     if node.removed_at or node.credential_digest != link.credential_digest:
         raise Refused(
             'This node was removed from its pool. Join again with a new token from "Add a node".', NODE_REMOVED
@@ -59,17 +60,18 @@ def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
 
 def take_status(link: Link, status: Status, now: datetime) -> None:
     node = _node(link)
-    skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
-    Node.objects.filter(pk=node.pk).update(last_seen_at=now, clock_skew_seconds=skew_seconds)
+    node.last_seen_at = now
+    node.clock_skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
+    quick_save(node, "last_seen_at", "clock_skew_seconds")
     if node.silent:
         liveness.mark_returned(node, now)
     host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
     readings = {name: value for name, value in host.items() if value is not None}
-    for gpu in node.gpus.filter(present=True, simulated=False):
+    for gpu in quick_filter(Gpu, node=node.pk, present=True, simulated=False):
         if gpu.uuid in status.gpus:
             readings |= status.gpus[gpu.uuid].series(gpu.index)
         _note_occupation(gpu, status.occupied.get(gpu.uuid, "")[:100])
-    ingest.store_node_readings(node.pk, readings, now)
+    ingest.store_node_readings(node, readings, now)
 
 
 def _note_occupation(gpu: Gpu, occupied_by: str) -> None:
@@ -86,12 +88,11 @@ def take_batch(link: Link, message: bytes, now: datetime) -> Ack | None:
     except Malformed:
         count_unreadable(link)
         return None
-    own = Attempt.objects.filter(node_id=link.node_id, node__removed_at=None).select_related("node")
-    attempt = own.filter(uuid=envelope.attempt).first()
-    if attempt is None:
-        count_unreadable(link)
-        return Ack(envelope.attempt, envelope.seq, rejected="this node has no such attempt")
-    return ingest.store_batch(attempt, envelope, body, now)
+    # A removed node needs no check here: its removal has closed its socket and ended its attempts.
+    for attempt in quick_filter(Attempt, uuid=envelope.attempt, node=link.node_id):
+        return ingest.store_batch(attempt, envelope, body, now)
+    count_unreadable(link)
+    return Ack(envelope.attempt, envelope.seq, rejected="this node has no such attempt")
 
 
 def count_unreadable(link: Link) -> None:

@@ -18,6 +18,8 @@ from pooldeck_server.runs import selectors, states
 from pooldeck_server.runs.models import FINAL_STATES, Attempt, Flow, Job, Run, State, Task
 from pooldeck_server.storage.models import Blob
 
+QUEUE_JOBS = 10_000
+
 
 @dataclass(frozen=True)
 class NewTask:
@@ -52,6 +54,10 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
         if earlier.owner_id != caller.user.pk or earlier.project_id != new.project.pk:
             raise Conflict("Another run has that id. Make a new one.")
         return earlier
+    if selectors.queued_jobs().filter(pool=new.pool).count() + len(new.tasks) > QUEUE_JOBS:
+        raise Conflict(
+            f"The queue of pool {new.pool.name} is full, at {QUEUE_JOBS:,} jobs. Cancel some, or submit later."
+        )
     flow, _ = Flow.objects.get_or_create(project=new.project, name=new.flow)
     run = Run.objects.create(
         uuid=new.id or uuid4(),
@@ -112,6 +118,7 @@ def assign(job: Job, node: Node, gpus: Sequence[Gpu], now: datetime) -> None:
     states.settle(job.tasks.all(), now)
 
 
-def explain_wait(job: Job, reason: str) -> None:
-    if Job.objects.filter(pk=job.pk, stage=Job.Stage.QUEUED).update(waiting_reason=reason):
-        live.changed(live.RUNS, live.run_topic(job.run.uuid))
+def explain_wait(job_ids: Sequence[int], reason: str) -> None:
+    jobs = Job.objects.filter(pk__in=job_ids, stage=Job.Stage.QUEUED)
+    jobs.update(waiting_reason=reason)
+    live.changed(live.RUNS, *map(live.run_topic, set(jobs.values_list("run__uuid", flat=True))))

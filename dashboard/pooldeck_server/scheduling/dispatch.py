@@ -5,6 +5,7 @@ from datetime import datetime
 
 from django.db import transaction
 
+from pooldeck_server.accounts.models import User
 from pooldeck_server.database import consistent_read
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import Pool
@@ -15,29 +16,31 @@ from pooldeck_server.scheduling import policy
 
 
 def dispatch(now: datetime) -> None:
-    queues = defaultdict(list)
-    for job in queued_jobs().select_related("only_node", "only_gpu"):
-        queues[job.pool_id].append(job)
-    for pool_id, jobs in queues.items():
+    for pool_id in list(queued_jobs().order_by().values_list("pool_id", flat=True).distinct()):
         with consistent_read():
             pool = pools.pools().get(pk=pool_id)
             nodes = [_node_state(use) for use in capacity.of_nodes(pool.nodes.all())]
-        decisions = policy.plan([_request(job, pool) for job in jobs], nodes)
-        news = [job for job in jobs if decisions[job.pk] != policy.Waiting(job.waiting_reason)]
-        if news:
-            with transaction.atomic():
-                for job in news:
-                    _apply(job, decisions[job.pk], now)
+            requests, known_reasons = _queue(pool)
+        new_reasons = defaultdict(list)
+        for job_id, decision in policy.plan(requests, nodes).items():
+            if isinstance(decision, policy.Placed):
+                _place(job_id, decision, now)
+            elif decision.reason != known_reasons[job_id]:
+                new_reasons[decision.reason].append(job_id)
+        for reason, job_ids in new_reasons.items():
+            actions.explain_wait(job_ids, reason)
 
 
-def _request(job: Job, pool: Pool) -> policy.Request:
-    return policy.Request(
-        job.pk,
-        policy.Need(job.gpus, job.millicpus, job.memory_bytes),
-        only_node=job.only_node.name if job.only_node else None,
-        only_gpu=job.only_gpu.uuid if job.only_gpu else None,
-        permitted=pool.admits(job.run.owner),
-    )
+def _queue(pool: Pool) -> tuple[list[policy.Request], dict[int, str]]:
+    jobs = queued_jobs().filter(pool=pool)
+    owners = User.objects.filter(pk__in=jobs.values("run__owner_id"))
+    permitted = {owner.pk for owner in owners if pool.admits(owner)}
+    columns = ("pk", "waiting_reason", "run__owner_id", "only_node__name", "only_gpu__uuid")
+    requests, reasons = [], {}
+    for job_id, reason, owner_id, node, gpu, *need in jobs.values_list(*columns, "gpus", "millicpus", "memory_bytes"):
+        requests.append(policy.Request(job_id, policy.Need(*need), node, gpu, owner_id in permitted))
+        reasons[job_id] = reason
+    return requests, reasons
 
 
 def _node_state(use: capacity.NodeUse) -> policy.NodeState:
@@ -58,15 +61,14 @@ def _node_state(use: capacity.NodeUse) -> policy.NodeState:
     )
 
 
-def _apply(job: Job, decision: policy.Placed | policy.Waiting, now: datetime) -> None:
-    if isinstance(decision, policy.Waiting):
-        actions.explain_wait(job, decision.reason)
+@transaction.atomic
+def _place(job_id: int, placement: policy.Placed, now: datetime) -> None:
+    """The snapshot is a moment old: the job may be cancelled by now, or the node gone."""
+    job = Job.objects.filter(pk=job_id, stage=Job.Stage.QUEUED).select_related("pool", "run__owner").first()
+    if job is None or not job.pool.admits(job.run.owner):
         return
-    # The snapshot is a moment old: the job may be cancelled by now, or the node gone.
-    still_queued = Job.objects.filter(pk=job.pk, stage=Job.Stage.QUEUED).select_related("pool").first()
-    for use in capacity.of_nodes(pools.nodes().filter(pool_id=job.pool_id, name=decision.node)):
-        gpus = [slot.gpu for slot in use.slots if slot.gpu.uuid in decision.gpus and slot.state == "free"]
+    for use in capacity.of_nodes(pools.nodes().filter(pool_id=job.pool_id, name=placement.node)):
+        gpus = [slot.gpu for slot in use.slots if slot.gpu.uuid in placement.gpus and slot.state == "free"]
         free, need = use.capacity.free, policy.Need(job.gpus, job.millicpus, job.memory_bytes)
-        has_room = use.node.is_online and need.fits(len(gpus), free.millicpus, free.memory_bytes)
-        if has_room and still_queued and still_queued.pool.admits(job.run.owner):
+        if use.node.is_online and need.fits(len(gpus), free.millicpus, free.memory_bytes):
             actions.assign(job, use.node, gpus, now)

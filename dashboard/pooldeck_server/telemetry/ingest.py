@@ -10,6 +10,8 @@ from pooldeck.protocol.batch import Batch, Column, Envelope, decode
 from pooldeck.protocol.messages import Ack
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
+from pooldeck_server.database import quick_filter, quick_save
+from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import reports
 from pooldeck_server.runs.models import Attempt
 from pooldeck_server.telemetry import feeds, logs, points
@@ -17,14 +19,15 @@ from pooldeck_server.telemetry.models import Stream
 
 log = logging.getLogger(__name__)
 
+_POINT_FIELDS = ("stored_seq", "unsealed_batches", "unsealed_points")
+
 
 class OutOfOrder(Exception):
     """The batch before this one was not stored. The sender must start again from there."""
 
 
 def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime) -> Ack:
-    stream, _ = Stream.objects.get_or_create(attempt=attempt)
-    stream.attempt = attempt
+    stream = _stream_of("attempt", attempt)
     if envelope.seq <= stream.stored_seq:
         return Ack(envelope.attempt, envelope.seq)
     if envelope.previous > stream.stored_seq:
@@ -43,6 +46,12 @@ def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime
             attempt, envelope, str(error) if isinstance(error, Malformed) else "the server could not store it"
         )
     return Ack(envelope.attempt, envelope.seq)
+
+
+def _stream_of(field: str, owner: Attempt | Node) -> Stream:
+    (stream,) = quick_filter(Stream, **{field: owner.pk}) or [Stream.objects.create(**{field: owner})]
+    setattr(stream, field, owner)
+    return stream
 
 
 def _advance(stream: Stream, seq: int) -> None:
@@ -72,15 +81,15 @@ def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> Non
     if batch.ended:
         points.seal(stream)
         reports.ended(attempt, batch.ended, now)
-    stream.save()
+    quick_save(stream, *_POINT_FIELDS, "missing_batches", "dropped_records", "line_count", "last_line", "open_lines")
     # Cards and charts are laid out by the series that there are.
     if has_new_series or batch.dropped:
         live.changed(live.run_topic(attempt.run.uuid), live.RUNS)
 
 
-def store_node_readings(node_id: int, readings: dict[str, float], now: datetime) -> None:
+def store_node_readings(node: Node, readings: dict[str, float], now: datetime) -> None:
     """These come with the heartbeat and are not spooled, so an outage leaves a gap."""
-    stream, _ = Stream.objects.select_related("node").get_or_create(node_id=node_id)
+    stream = _stream_of("node", node)
     stream.stored_seq += 1
     time_ms = max(0, round((now - stream.origin).total_seconds() * 1000))
     batch = Batch(readings={name: Column() for name in readings})
@@ -88,5 +97,5 @@ def store_node_readings(node_id: int, readings: dict[str, float], now: datetime)
         batch.readings[name].append(stream.stored_seq, time_ms, value)
     if points.append(stream, batch):
         live.changed(live.POOLS)
-    stream.save()
+    quick_save(stream, *_POINT_FIELDS)
     feeds.publish(stream, batch)

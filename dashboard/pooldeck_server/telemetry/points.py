@@ -11,7 +11,7 @@ from django.db import connection
 
 from pooldeck.protocol.batch import Batch, Column, decode_stored, encode
 from pooldeck_server.telemetry import chunks
-from pooldeck_server.telemetry.models import Chunk, JournalEntry, Kind, Stream
+from pooldeck_server.telemetry.models import Chunk, Kind, Stream
 from pooldeck_server.telemetry.samples import Samples
 
 SEAL_AT_BATCHES = 1000
@@ -19,7 +19,8 @@ SEAL_AT_POINTS = 100_000
 CHUNK_POINTS = 1000
 ROLL_UP_CHUNKS = 200
 
-# These run for every series of every batch, where the ORM would cost more than the write.
+# These run for every batch, where the ORM would cost more than the write.
+_JOURNAL = "INSERT INTO telemetry_journalentry (stream_id, body) VALUES (%s, %s)"
 _ADD_SERIES = """
     INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, %s, %s) ON CONFLICT DO NOTHING
 """
@@ -56,8 +57,8 @@ def append(stream: Stream, batch: Batch) -> bool:
     columns = columns_of(batch)
     if not columns:
         return False
-    JournalEntry.objects.create(stream=stream, body=encode(Batch(batch.metrics, batch.readings)))
     with connection.cursor() as cursor:
+        cursor.execute(_JOURNAL, [stream.pk, encode(Batch(batch.metrics, batch.readings))])
         cursor.executemany(_ADD_SERIES, [(stream.pk, kind, name) for kind, name in columns])
         has_new_series = cursor.rowcount > 0
         if batch.metrics and stream.attempt:

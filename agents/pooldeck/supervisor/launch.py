@@ -1,0 +1,27 @@
+"""What a supervisor is told on its stdin. It holds the task's token, so it is never written to disk."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Dict, List, Optional
+
+
+@dataclass(frozen=True)
+class Account:
+    name: str
+    uid: int
+    gid: int
+    groups: List[int]
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: List[str]
+    work_dir: str
+    env: Dict[str, str] = field(default_factory=dict)
+    gpus: List[str] = field(default_factory=list)
+    grace_seconds: float = 30.0
+    account: Optional[Account] = None
+
+    def to_json(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode()
