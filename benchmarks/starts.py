@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import pooldeck
@@ -17,11 +18,10 @@ RESTARTS = 5
 
 
 def _job_start_ms(site: Site, code: str) -> float:
-    """From before the request until the task's interpreter has run its first line."""
-    asked_at = time.time()
+    """From the run's creation on the server until the task's interpreter has run its first line."""
     run = site.post("jobs/", command=["python", "-S", "-c", "import time; print(time.time())"], code_sha256=code)
     time.sleep(1)  # Polling now would compete with what is measured.
-    return 1000 * (float(site.wait_for_line(run["id"], "")) - asked_at)
+    return 1000 * (float(site.wait_for_line(run["id"], "")) - datetime.fromisoformat(run["created_at"]).timestamp())
 
 
 def _restart_seconds(site: Site) -> float:

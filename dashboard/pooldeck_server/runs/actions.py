@@ -112,10 +112,10 @@ def assign(job: Job, node: Node, gpus: Sequence[Gpu], now: datetime) -> None:
         memory_bytes=job.memory_bytes,
         assigned_at=now,
     )
-    task.latest_attempt.gpus.set(gpus)
+    task.latest_attempt.gpus.add(*gpus)
     task.save(update_fields=["latest_attempt"])
-    live.changed(live.agent_topic(node.pk), live.POOLS)
-    states.settle(job.tasks.all(), now)
+    # The task stays queued until its process has started.
+    live.changed(live.agent_topic(node.pk), live.POOLS, live.RUNS, live.run_topic(job.run.uuid))
 
 
 def explain_wait(job_ids: Sequence[int], reason: str) -> None:

@@ -86,7 +86,7 @@ class NodeUse:
 def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:
     nodes = list(nodes)
     by_node = defaultdict(list)
-    for attempt in open_attempts().filter(node__in=nodes).select_related("task", "run__flow").prefetch_related("gpus"):
+    for attempt in open_attempts().filter(node__in=nodes).prefetch_related("gpus"):
         by_node[attempt.node_id].append(attempt)
     return [NodeUse(node, by_node[node.pk]) for node in nodes]
 

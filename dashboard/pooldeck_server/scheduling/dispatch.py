@@ -18,9 +18,8 @@ from pooldeck_server.scheduling import policy
 def dispatch(now: datetime) -> None:
     for pool_id in list(queued_jobs().order_by().values_list("pool_id", flat=True).distinct()):
         with consistent_read():
-            pool = pools.pools().get(pk=pool_id)
-            nodes = [_node_state(use) for use in capacity.of_nodes(pool.nodes.all())]
-            requests, known_reasons = _queue(pool)
+            nodes = [_node_state(use) for use in _uses(pool_id=pool_id)]
+            requests, known_reasons = _queue(Pool.objects.get(pk=pool_id))
         new_reasons = defaultdict(list)
         for job_id, decision in policy.plan(requests, nodes).items():
             if isinstance(decision, policy.Placed):
@@ -29,6 +28,10 @@ def dispatch(now: datetime) -> None:
                 new_reasons[decision.reason].append(job_id)
         for reason, job_ids in new_reasons.items():
             actions.explain_wait(job_ids, reason)
+
+
+def _uses(**which: object) -> list[capacity.NodeUse]:
+    return capacity.of_nodes(pools.nodes().filter(**which).select_related(None))
 
 
 def _queue(pool: Pool) -> tuple[list[policy.Request], dict[int, str]]:
@@ -67,7 +70,7 @@ def _place(job_id: int, placement: policy.Placed, now: datetime) -> None:
     job = Job.objects.filter(pk=job_id, stage=Job.Stage.QUEUED).select_related("pool", "run__owner").first()
     if job is None or not job.pool.admits(job.run.owner):
         return
-    for use in capacity.of_nodes(pools.nodes().filter(pool_id=job.pool_id, name=placement.node)):
+    for use in _uses(pool_id=job.pool_id, name=placement.node):
         gpus = [slot.gpu for slot in use.slots if slot.gpu.uuid in placement.gpus and slot.state == "free"]
         free, need = use.capacity.free, policy.Need(job.gpus, job.millicpus, job.memory_bytes)
         if use.node.is_online and need.fits(len(gpus), free.millicpus, free.memory_bytes):

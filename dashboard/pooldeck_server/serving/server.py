@@ -67,8 +67,6 @@ def serve(listener: Listener, options: ServeOptions) -> None:
         def announce() -> None:
             # What is loaded by now stays for ever; the collector need not walk it again.
             gc.freeze()
-            # Each database call gives up the interpreter, and by default waits 5 ms to get it back from a page.
-            sys.setswitchinterval(0.0005)
             if link:
                 print(_banner(address, link, admin.user.username, sign_in), flush=True)
             if link and options.open_browser:

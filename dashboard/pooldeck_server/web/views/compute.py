@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Q, QuerySet, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.utils import timezone
@@ -93,6 +93,7 @@ def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
     caller, found_pool = caller_of(request), selectors.pool_named(pool)
     found = selectors.node_named(found_pool, node)
     (use,) = capacity.of_nodes([found])
+    prefetch_related_objects(use.attempts, "task", "run__flow")
     span = request.GET["range"] if request.GET.get("range") in NODE_RANGES else "15m"
     real_gpus = [gpu for gpu in found.present_gpus if not gpu.simulated]
     charted = [gpu for gpu in real_gpus if str(gpu.index) == request.GET.get("gpu")] or real_gpus[:1]
