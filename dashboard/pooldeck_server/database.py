@@ -3,12 +3,14 @@
 There, building a query costs the ORM several times what running it costs the database.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from django.db import connection, models, transaction
+from django.db import OperationalError, connection, models, transaction
 
+log = logging.getLogger(__name__)
 Row = TypeVar("Row", bound=models.Model)
 
 
@@ -44,3 +46,11 @@ def _columns(model: type[models.Model], values: dict[str, Any]) -> tuple[list[st
     fields: list[Any] = [model._meta.get_field(name) for name in values]
     prepared = [field.get_db_prep_save(value, connection) for field, value in zip(fields, values.values(), strict=True)]
     return [connection.ops.quote_name(field.column) for field in fields], prepared
+
+
+def log_failure(what: str, error: Exception) -> None:
+    """A full or busy database is said in one line; anything else is a bug, and gets its traceback."""
+    if isinstance(error, OperationalError):
+        log.error("%s: %s. Check the disk of POOLDECK_HOME; agents keep their records meanwhile.", what, error)
+    else:
+        log.error("%s.", what, exc_info=error)

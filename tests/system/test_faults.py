@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import sys
 
+import psutil
 import pytest
 
 from pooldeck.protocol import limits
@@ -182,3 +184,20 @@ def test_a_task_that_saves_and_exits_at_shutdown_is_not_called_completed(site):
     site.wait_for_line(run, "ready")
     os.kill(site.supervisor_pids()[0], signal.SIGTERM)
     assert "The node stopped the task" in site.wait_for(run, "failed")["cause"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, to limit another process's files")
+def test_a_server_that_cannot_write_acknowledges_nothing_and_catches_up(site):
+    agent = site.start_agent()
+    counter = Counter(site)
+    server = psutil.Process(site.server.pid)
+    limit = server.rlimit(psutil.RLIMIT_FSIZE)
+    # Its own output is smaller than this, and can still be written.
+    server.rlimit(psutil.RLIMIT_FSIZE, (20_000, limit[1]))
+    site.wait_for_output(agent, "No connection")
+    counter.count_on()
+    assert "cannot use its storage" in site.cli("submit", "--no-upload", "true").stderr
+    server.rlimit(psutil.RLIMIT_FSIZE, limit)
+    counter.stop()
+    counter.assert_stored_exactly_once()
+    assert "Check the disk" in site.output(site.server)

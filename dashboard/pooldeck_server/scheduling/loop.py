@@ -1,6 +1,5 @@
 """The thread that places jobs, notices silent nodes and thins old readings."""
 
-import logging
 import threading
 from datetime import timedelta
 
@@ -9,10 +8,9 @@ from django.utils import timezone
 
 from pooldeck_server import live
 from pooldeck_server.backends import liveness
+from pooldeck_server.database import log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
 from pooldeck_server.telemetry.points import roll_up_old_readings
-
-log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 # A longer gap between ticks means that the server was suspended, stalled or failing.
@@ -43,8 +41,8 @@ class Scheduler:
             self._wake.clear()
             try:
                 self._tick()
-            except Exception:
-                log.exception("The scheduler's turn failed; it tries again.")
+            except Exception as error:
+                log_failure("The scheduler's turn failed", error)
                 connection.close()
             self._wake.wait(TICK_SECONDS)
 

@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -8,9 +7,9 @@ from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
 
 from pooldeck_server import live
+from pooldeck_server.database import log_failure
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 CLOSE_TRY_AGAIN = 1013
 
@@ -62,8 +61,8 @@ class Consumer(AsyncWebsocketConsumer):
                 await work
             except OSError:
                 pass  # The peer has gone, and the disconnect is on its way.
-            except Exception:
-                log.exception("A socket was closed after an error; its peer will connect again.")
+            except Exception as error:
+                log_failure("A socket was closed, and its peer will connect again", error)
                 await self.close(CLOSE_TRY_AGAIN)
 
         self._tasks.append(asyncio.create_task(guarded()))
