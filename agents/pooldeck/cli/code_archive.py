@@ -1,17 +1,22 @@
 """Packs the working folder for `submit`, leaving out what git would."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pathspec import GitIgnoreSpec
+from rich.console import Console
+from rich.progress import Progress
 
 from pooldeck.client import config
 from pooldeck.client.api import Api, ApiError
@@ -116,24 +121,30 @@ def _add(archive: zipfile.ZipFile, root: Path, path: Path) -> None:
         shutil.copyfileobj(source, target)
 
 
+def _pack(root: Path, file: IO[bytes], progress: Progress) -> int:
+    try:
+        files = list_files(root)
+        with zipfile.ZipFile(file, "w") as archive:
+            for path in progress.track(files, description="Packing"):
+                _add(archive, root, path)
+    except OSError as error:
+        raise PooldeckError(f"Cannot pack this folder: {error}. List that path in .pooldeckignore.") from None
+    return len(files)
+
+
 def upload(api: Api, project: str, root: Path) -> tuple[str, int]:
     """Return the archive's SHA-256 and its number of files. One that the server has is not sent again."""
-    with tempfile.TemporaryFile() as file:
-        try:
-            files = list_files(root)
-            with zipfile.ZipFile(file, "w") as archive:
-                for path in files:
-                    _add(archive, root, path)
-        except OSError as error:
-            raise PooldeckError(f"Cannot pack this folder: {error}. List that path in .pooldeckignore.") from None
-        size_bytes = file.tell()
+    progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with tempfile.TemporaryFile() as file, contextlib.nullcontext() if progress.disable else progress:
+        file_count, size_bytes = _pack(root, file, progress), file.tell()
         file.seek(0)
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        route = f"projects/{project}/code/{sha256}/"
         try:
-            api.get(f"projects/{project}/code/{sha256}/")
+            api.get(route)
         except ApiError as error:
             if error.code != "no_such_code":
                 raise
             file.seek(0)
-            api.upload(f"projects/{project}/code/{sha256}/", file, size_bytes)
-    return sha256, len(files)
+            api.upload(route, progress.wrap_file(file, size_bytes, description="Uploading"), size_bytes)
+    return sha256, file_count

@@ -38,6 +38,9 @@ def submit(
     if not no_upload:
         from pooldeck.cli import code_archive
 
+        if pool:
+            # A misspelt pool should not cost an upload.
+            api.get(f"pools/{clean_name(pool, 'pool')}/")
         code, file_count = code_archive.upload(api, project, Path.cwd())
     request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code}
     run = api.post("jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request)
