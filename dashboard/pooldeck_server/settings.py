@@ -98,6 +98,8 @@ TEMPLATES = [
     }
 ]
 STATIC_URL = "/static/"
+# For `collectstatic`, should a proxy serve these files; the server itself needs no such step.
+STATIC_ROOT = config.home() / "static"
 STATICFILES_DIRS = [ASSET_DIR / "static"]
 
 DATABASES = {

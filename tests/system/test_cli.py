@@ -68,7 +68,7 @@ def test_ctrl_c_cancels_a_benchmark(lab):
 
 
 def test_reports_print_tables_or_only_the_apis_json(lab):
-    run = lab.submit("import time; print('hello'); time.sleep(600)", flow="[red]slow[/red]")
+    run = lab.submit("import time; print('hello'); time.sleep(600)  # \x1b]0;title", flow="[red]slow[/red]")
     lab.wait_for_line(run, "hello")
     number = lab.run(run)["number"]
     following = lab.spawn([*POOLDECK, "logs", "-f", number])
@@ -82,7 +82,8 @@ def test_reports_print_tables_or_only_the_apis_json(lab):
     assert as_json(lab.cli("logs", run, "--json"))["results"] == lab.get(f"runs/{run}/logs/")["results"]
     assert as_json(lab.cli("config", "--json")) == {"url": lab.url, "token": lab.token}
     assert "[red]slow[/red]  cancelled" in lab.cli("runs", "--state", "Cancelled").stdout
-    assert "SIGTERM" in lab.cli("show", f"#{number}").stdout
+    details = lab.cli("show", f"#{number}").stdout
+    assert ("SIGTERM" in details, "\x1b" in details) == (True, False)
     assert "1 of 1" in lab.cli("pools").stdout
     assert lab.token not in lab.cli("config").stdout
 
@@ -168,12 +169,13 @@ def test_runserver_has_sockets_writer_and_scheduler(new_site, flags):
     assert site.lines(run) == ["served"]
 
 
-def test_up_stops_cleanly_and_keeps_a_sign_in_to_another_server(new_site):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_up_stops_cleanly_and_keeps_a_sign_in_to_another_server(new_site, stop):
     elsewhere = {"url": "https://deck.example", "token": "pdu_mine"}
     (new_site.home / "sign-in.json").write_text(json.dumps(elsewhere))
     site = new_site.start_server(agent=True)
     wait_until(lambda: site.get("pools/local/")["nodes_online"])
     assert as_json(site.cli("config", "--json")) == elsewhere
-    site.server.terminate()
+    site.server.send_signal(stop)
     assert site.server.wait() == 0
     assert "still go to https://deck.example" in site.output(site.server)

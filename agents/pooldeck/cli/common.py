@@ -1,6 +1,7 @@
 """Options and steps that several commands share."""
 
 import json
+import re
 import sys
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -16,6 +17,7 @@ Project = Annotated[str, typer.Option(envvar="POOLDECK_PROJECT", help="The run's
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="The run's number or id.")]
 
 FINAL_STATES = ("completed", "failed", "cancelled")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def connect() -> Api:
@@ -30,6 +32,11 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2), flush=True)
 
 
+def inert(text: str) -> str:
+    """Another user's words must not steer this terminal."""
+    return _CONTROLS.sub("\ufffd", text)
+
+
 def notify(message: str) -> None:
     """On stderr, so that stdout holds only what was asked for."""
-    print(message, file=sys.stderr, flush=True)
+    print(inert(message), file=sys.stderr, flush=True)

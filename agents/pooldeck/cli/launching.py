@@ -21,7 +21,7 @@ JOIN_PATIENCE_SECONDS = 5
 
 
 def submit(
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The program and its arguments.")],
     name: Annotated[str | None, typer.Option(help="The run's flow. Default: the script's name.")] = None,
     pool: Pool = None,
     project: Project = "default",
@@ -32,7 +32,10 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Upload this folder (up to 200 MB, honouring .gitignore) and run a command in it on a pool."""
+    """Run a command on a pool, in a copy of this folder.
+
+    The upload honours .gitignore and holds up to 200 MB.
+    """
     api, project, code = connect(), clean_name(project, "project"), None
     memory_bytes = parse_bytes(memory) if memory else None
     if not no_upload:
@@ -78,7 +81,10 @@ def benchmark(
     threads: Annotated[int | None, typer.Option(help="torch's threads on the CPU.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Square a random tensor on each GPU of a pool, or on its CPUs, and wait for the rate."""
+    """Measure a pool in squarings per second.
+
+    Squares a random tensor on each GPU, or on the CPUs, and waits. Ctrl-C cancels it.
+    """
     api = connect()
     options = {
         "dim": dim,

@@ -83,7 +83,10 @@ def install_torch(
     replace: Annotated[bool, typer.Option("--replace", help="Replace a torch that is already there.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the choice and install nothing.")] = False,
 ) -> None:
-    """Install, beside Pooldeck, a torch that suits this machine's driver. POOLDECK_TORCH overrides the choice."""
+    """Install a torch that suits this machine's driver.
+
+    POOLDECK_TORCH overrides the choice: cpu, a build such as cu126, or torch==VERSION.
+    """
     from pooldeck.cli import torch_setup
 
     torch_setup.install(replace, dry_run)

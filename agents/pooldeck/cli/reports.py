@@ -77,7 +77,10 @@ def logs(
 
 
 def cancel(run: RunReference, as_json: AsJson = False) -> None:
-    """Cancel a run: SIGTERM, the pool's grace period, then the end of every process."""
+    """Cancel a run.
+
+    Its tasks get SIGTERM and the pool's grace period; then every process is ended.
+    """
     found = connect().post(f"{run_path(run)}cancel/")
     if as_json:
         print_json(found)

@@ -33,7 +33,7 @@ def up(
     no_agent: Annotated[bool, typer.Option("--no-agent", help='Start no agent in pool "local".')] = False,
     no_browser: NoBrowser = False,
 ) -> None:
-    """Start the server, with an agent for this machine, and sign in."""
+    """Start the server and an agent for this machine."""
     flags = ["--no-agent"] * no_agent + ["--no-browser"] * no_browser
     os.execv(sys.executable, [sys.executable, "-P", "-m", "pooldeck_server", host, str(port), *flags])
 
@@ -45,7 +45,7 @@ def demo(
     no_browser: NoBrowser = False,
     then_exit: Annotated[bool, typer.Option("--exit", help="Stop when the benchmark ends.")] = False,
 ) -> None:
-    """Start the server, run the benchmark on this machine and open its live card."""
+    """Start the server and watch the benchmark live."""
     if importlib.util.find_spec("torch") is None:
         raise PooldeckError("The demo needs torch. Run `pooldeck install-torch`, which picks a build for this machine.")
     with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pooldeck.cli.common import inert
 from pooldeck.protocol.units import format_bytes, format_command, format_duration, format_number
 
 Shape = dict[str, Any]
@@ -50,7 +51,7 @@ def _table(headings: list[str], rows: Iterable[list[Any]]) -> Table:
 def _words(value: Any) -> str:
     if value is None or value == "":
         return "–"
-    return format_number(value) if isinstance(value, float) else str(value)
+    return format_number(value) if isinstance(value, float) else inert(str(value))
 
 
 def _state(item: Shape) -> Text:
