@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -86,6 +87,7 @@ def test_a_git_install_works_on_a_machine_without_npm(checkout, elsewhere, tmp_p
     (tmp_path / "bin").mkdir()
     for tool in ("git", "sh", "uname"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
-    requirement = f"pooldeck[torch] @ git+{checkout.as_uri()}"
+    # pip before 24.1 refuses this kind of URL without a host.
+    requirement = f"pooldeck[torch] @ git+file://localhost{quote(str(checkout))}"
     pooldeck = install(tmp_path / "venv", requirement, "torch==2.13.0", PATH=str(tmp_path / "bin"))
     assert_the_demo_works(elsewhere, pooldeck, "demo")
