@@ -1,9 +1,9 @@
 import argparse
 import sys
 
-from benchmarks import latency, memory, overhead, starts
+from benchmarks import cost, latency, memory, overhead, starts
 
-MEASURES = {"overhead": overhead, "latency": latency, "starts": starts, "memory": memory}
+MEASURES = {"overhead": overhead, "cost": cost, "latency": latency, "starts": starts, "memory": memory}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits 1 if a target is missed.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(MEASURES)}. Default: all.")

@@ -12,18 +12,22 @@ class Result:
     measure: str
     value: float
     unit: str
-    target: float
+    target: float | None
     detail: str
     higher_is_better: bool = False
 
     @property
     def is_met(self) -> bool:
+        if self.target is None:
+            return True
         return self.value >= self.target if self.higher_is_better else self.value <= self.target
 
     def __str__(self) -> str:
-        target = f"{'>=' if self.higher_is_better else '<='} {self.target:g}{self.unit}"
-        verdict = "met" if self.is_met else "MISSED"
-        return f"{self.measure}: {self.value:.3g}{self.unit} (target {target}: {verdict}); {self.detail}"
+        figure = f"{self.measure}: {self.value:.3g}{self.unit}"
+        if self.target is not None:
+            target = f"{'>=' if self.higher_is_better else '<='} {self.target:g}{self.unit}"
+            figure += f" (target {target}: {'met' if self.is_met else 'MISSED'})"
+        return f"{figure}; {self.detail}"
 
 
 def p95(values: Sequence[float]) -> float:
