@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import urllib.request
@@ -95,16 +94,13 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _installer(replace: bool) -> list[list[str]]:
-    """The commands that come before the requirement. Environments made by uv have no pip."""
-    if importlib.util.find_spec("pip"):
-        pip, target, confirm = [sys.executable, "-m", "pip"], [], ["--yes"]
-    elif uv := shutil.which("uv"):
-        pip, target, confirm = [uv, "pip"], ["--python", sys.executable], []
-    else:
-        raise PooldeckError(f"This Python has no pip. Run `{sys.executable} -m ensurepip` first.")
-    removal = [[*pip, "uninstall", *target, *confirm, "torch"]] if replace else []
-    return [*removal, [*pip, "install", *target]]
+def _commands(chosen: Plan, replace: bool) -> list[list[str]]:
+    module = [sys.executable, "-m"]
+    # Environments made by uv or pipx may have no pip.
+    commands = [] if importlib.util.find_spec("pip") else [[*module, "ensurepip"]]
+    if replace:
+        commands.append([*module, "pip", "uninstall", "--yes", "torch"])
+    return [*commands, [*module, "pip", "install", *chosen.pip_arguments]]
 
 
 def install(replace: bool, dry_run: bool) -> None:
@@ -115,9 +111,7 @@ def install(replace: bool, dry_run: bool) -> None:
     override = os.environ.get("POOLDECK_TORCH", "").strip().lower()
     chosen = plan(nvml.survey(), override, os.environ.get("POOLDECK_TORCH_INDEX") or PYTORCH_INDEX)
     print(f"{'Would install' if dry_run else 'Installing'} {chosen.description}.", flush=True)
-    commands = _installer(present)
-    commands[-1] += chosen.pip_arguments
-    for command in commands:
+    for command in _commands(chosen, present):
         if dry_run:
             print(shlex.join(command))
         elif subprocess.run(command, check=False).returncode:
