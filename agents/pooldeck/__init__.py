@@ -1,3 +1,27 @@
-"""Everything of Pooldeck that runs on users' machines."""
+"""Track experiments with `init`, `log` and `finish`; read them back with `Client`. See docs/tracking.md."""
+
+import importlib
 
 __version__ = "0.1.0"
+__all__ = ["Client", "PooldeckError", "Run", "finish", "init", "log"]
+
+# Not typing's: importing that would be most of the time that `import pooldeck` takes.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pooldeck.client.reading import Client
+    from pooldeck.errors import PooldeckError
+    from pooldeck.sdk.run import Run
+    from pooldeck.sdk.starting import finish, init, log
+
+_HOMES = {"Client": "client.reading", "PooldeckError": "errors", "Run": "sdk.run"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"pooldeck has no {name!r}. It has {', '.join(__all__)}.")
+    globals()[name] = getattr(importlib.import_module(f"pooldeck.{_HOMES.get(name, 'sdk.starting')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> "list[str]":
+    return [*__all__, "__version__"]

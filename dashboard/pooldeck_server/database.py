@@ -4,7 +4,7 @@ There, building a query costs the ORM several times what running it costs the da
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,6 +12,9 @@ from django.db import OperationalError, connection, models, transaction
 
 log = logging.getLogger(__name__)
 Row = TypeVar("Row", bound=models.Model)
+Item = TypeVar("Item")
+
+_PAGES_AT_ONCE = 2000
 
 
 @contextmanager
@@ -54,3 +57,40 @@ def log_failure(what: str, error: Exception) -> None:
         log.error("%s: %s. Check the disk of POOLDECK_HOME; agents keep their records meanwhile.", what, error)
     else:
         log.error("%s.", what, exc_info=error)
+
+
+def rows(sql: str, *values: Any) -> list[tuple[Any, ...]]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, values)
+        return cursor.fetchall()
+
+
+def rows_among(sql: str, *values: Any, among: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """`{}` in the query stands for `among`, after the other values. A long list takes several queries."""
+    return [row for some in batched(among) for row in rows(sql.format(",".join(["%s"] * len(some))), *values, *some)]
+
+
+def write_many(sql: str, values: Sequence[Sequence[Any]]) -> None:
+    if values:
+        with connection.cursor() as cursor:
+            cursor.executemany(sql, values)
+
+
+def batched(items: Sequence[Item], size: int = 500) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def release_free_pages() -> None:
+    """Give the room of deleted rows back to the disk, in steps that let others write in between."""
+    if connection.in_atomic_block or not rows("PRAGMA auto_vacuum")[0][0]:
+        return
+    for _ in range(0, rows("PRAGMA freelist_count")[0][0], _PAGES_AT_ONCE):
+        # execute() would stop after the pragma's first page.
+        connection.connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_AT_ONCE})")
+    # While it waits for readers it holds up writers, so it waits only a moment.
+    patience_ms = rows("PRAGMA busy_timeout")[0][0]
+    rows("PRAGMA busy_timeout = 200")
+    try:
+        rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        rows(f"PRAGMA busy_timeout = {patience_ms}")

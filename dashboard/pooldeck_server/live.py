@@ -22,6 +22,11 @@ def run_topic(run_id: object) -> str:
     return f"run/{run_id}"
 
 
+def metrics_topic(run_id: object) -> str:
+    """Changes with every batch that holds metrics, which may be many times a second."""
+    return f"metrics/run/{run_id}"
+
+
 def agent_topic(node_id: int) -> str:
     return f"agent/{node_id}"
 

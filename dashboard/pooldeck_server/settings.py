@@ -18,6 +18,14 @@ def _number(name: str, default: float, lowest: float) -> float:
     return float(text)
 
 
+def _bucket(name: str) -> str:
+    text = os.environ.get(name, "").strip()
+    scheme, _, path = text.partition("://")
+    if text and not (scheme.lower() == "s3" and path.strip("/")):
+        raise PooldeckError(f"{name}={text} is not like s3://BUCKET/FOLDER. Correct it, or unset it to use the disk.")
+    return text and f"s3://{path.strip('/')}"
+
+
 def _secret_key(path: Path) -> str:
     if not path.exists() or not path.stat().st_size:
         path.write_text(secrets.token_urlsafe(50))
@@ -30,6 +38,10 @@ BLOB_DIR = STATE_DIR / "blobs"
 PUBLIC_URL = config.clean_url(url) if (url := os.environ.get("POOLDECK_PUBLIC_URL")) else ""
 LOST_AFTER_SECONDS = _number("POOLDECK_LOST_AFTER_SECONDS", 30, lowest=3)
 FULL_RATE_READINGS_DAYS = _number("POOLDECK_FULL_RATE_READINGS_DAYS", 7, lowest=0)
+# 0 keeps them for ever.
+KEEP_RUNS_DAYS = _number("POOLDECK_KEEP_RUNS_DAYS", 0, lowest=0)
+KEEP_ARTIFACTS_DAYS = _number("POOLDECK_KEEP_ARTIFACTS_DAYS", 0, lowest=0)
+STORAGE = _bucket("POOLDECK_STORAGE")
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package in a wheel; at the top in a checkout.
@@ -47,6 +59,8 @@ SESSION_COOKIE_NAME = "pooldeck_session"
 CSRF_COOKIE_NAME = "pooldeck_csrf"
 CSRF_FAILURE_VIEW = "pooldeck_server.web.views.errors.csrf_failure"
 DATA_UPLOAD_MAX_MEMORY_SIZE = 2 * limits.MIB
+# A bulk action names up to a page of runs, and a comparison up to a hundred.
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 2000
 
 INSTALLED_APPS = [
     # First, so that its runserver replaces that of staticfiles.
@@ -58,6 +72,7 @@ INSTALLED_APPS = [
     "pooldeck_server.storage",
     "pooldeck_server.runs",
     "pooldeck_server.telemetry",
+    "pooldeck_server.artifacts",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -108,7 +123,7 @@ DATABASES = {
         "NAME": STATE_DIR / "pooldeck.sqlite3",
         "OPTIONS": {
             # FULL: an acknowledged batch is deleted from its spool, so it must survive a power cut.
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=8388608",
             # A transaction that starts as a reader cannot wait for the write lock; it fails.
             "transaction_mode": "IMMEDIATE",
             "timeout": 20,
@@ -153,6 +168,8 @@ SPECTACULAR_SETTINGS = {
     "ENUM_NAME_OVERRIDES": {
         "RunState": "pooldeck_server.runs.models.State",
         "AttemptState": "pooldeck_server.runs.models.AttemptState",
+        "RunKind": "pooldeck_server.runs.models.Run.Kind",
+        "ArtifactKind": "pooldeck_server.artifacts.models.Artifact.Kind",
     },
     "SWAGGER_UI_DIST": "SIDECAR",
     "SWAGGER_UI_FAVICON_HREF": f"{STATIC_URL}icon.svg",

@@ -1,4 +1,4 @@
-"""One thread writes all that agents send, with one commit for whatever has queued up."""
+"""One thread writes all that agents and scripts send, with one commit for whatever has queued up."""
 
 import functools
 import queue
@@ -26,6 +26,14 @@ def submit(work: Callable[[], T]) -> Future[T]:
     future.set_running_or_notify_cancel()
     _jobs.put((work, future))
     return future
+
+
+def run(work: Callable[[], T]) -> T:
+    """Wait for the commit. Inside a transaction the work joins that, whose lock the writer could never get."""
+    if not connection.in_atomic_block:
+        return submit(work).result()
+    with transaction.atomic():
+        return work()
 
 
 @functools.cache

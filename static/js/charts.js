@@ -1,106 +1,238 @@
-// <live-charts>: each chart inside it fetches its series when it comes into view, then appends the live points.
+// <live-charts>: the charts inside it share one view (axis, zoom, scale, smoothing) and one cursor.
+//
+// Each fetches its series while it is in sight, and again when the zoom changes. New points of a single
+// attempt or node are appended; for anything else the server merges them, and the chart fetches again.
 
+import { setText } from "./format.js";
+import { getJson, remember, remembered } from "./page.js";
 import { Plot } from "./plot.js";
-import { LiveElement } from "./socket.js";
+import { Following } from "./socket.js";
 
 const BUCKETS = 500;
+const COMPARED_BUCKETS = 20_000;
 // After this many live points, the server's buckets are fetched again.
 const APPENDED_POINTS = 1500;
 const RELOAD_PAUSE_MS = 1000;
 
 class Chart {
-  #rows = null;
+  isInSight = false;
+  #lines = null;
+  #isOutdated = true;
   #appended = 0;
   #cursor = 0;
   // Deltas that arrive during a fetch; null when there is none.
   #early = null;
   #timer = null;
+  #pauseMs = RELOAD_PAUSE_MS;
 
-  constructor(element, url) {
-    const { kind, name } = element.dataset;
-    this.key = `${kind}:${name}`;
-    this.axis = kind === "metric" ? "step" : "time";
-    this.url = () => url({ kind, name, axis: this.axis, buckets: BUCKETS });
-    this.plot = new Plot(element, this.axis);
+  constructor(element, group) {
+    Object.assign(this, { group, kind: element.dataset.kind, name: element.dataset.name });
+    this.plot = new Plot(element, group);
+  }
+
+  outdate(isUrgent) {
+    this.#isOutdated = true;
+    if (isUrgent) this.load();
+    else this.#timer ??= setTimeout(() => this.load(), this.#pauseMs);
   }
 
   async load() {
-    if (this.#early) return this.loadSoon();
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    if (!this.#isOutdated || !this.isInSight || this.#early || document.hidden) return;
+    this.#isOutdated = false;
     this.#early = [];
-    const response = await fetch(this.url()).catch(() => null);
-    if (response?.ok) {
-      const series = await response.json();
-      this.#rows = { x: series[this.axis], last: series.last.map(Number), min: series.min, max: series.max, nonfinite: series.nonfinite };
-      this.#cursor = series.cursor;
-      this.#appended = 0;
-      this.plot.show(this.#rows);
-    }
+    const [query, started] = [this.group.query(this), performance.now()];
+    const answer = await getJson(this.group.getAttribute("source"), query);
     const early = this.#early;
     this.#early = null;
+    this.#pauseMs = Math.max(RELOAD_PAUSE_MS, 4 * (performance.now() - started));
+    if (JSON.stringify(query) !== JSON.stringify(this.group.query(this))) return this.outdate(true);
+    if (answer) {
+      this.#lines = (answer.results ?? [answer]).map((series) => lineOf(series, query.axis));
+      [this.#cursor, this.#appended] = [answer.cursor, 0];
+      this.plot.show(this.#lines);
+    }
     for (const delta of early) this.receive(delta);
-  }
-
-  loadSoon() {
-    this.#timer ??= setTimeout(() => {
-      this.#timer = null;
-      this.load();
-    }, RELOAD_PAUSE_MS);
+    if (this.#isOutdated) this.outdate();
   }
 
   receive(delta) {
-    const points = delta.series?.[this.key];
-    if (delta.reload || (points && !this.#rows && !this.#early)) return this.loadSoon();
-    if (!points) return;
-    if (this.#early) return this.#early.push(delta);
+    const points = delta.series?.[`${this.kind}:${this.name}`];
+    if (delta.series && !points) return;
+    if (points && this.#early) return this.#early.push(delta);
+    if (!points || !this.#lines || !this.isInSight || this.#isOutdated) return this.outdate();
     if (delta.cursor <= this.#cursor) return;
-    const rows = this.#rows;
-    for (const [index, x] of points[this.axis].entries()) {
+    const [line] = this.#lines;
+    const { axis, zoom } = this.group.view;
+    for (const [index, x] of positions({ ...points, origin: line.origin }, axis).entries()) {
+      if (zoom && (x < zoom[0] || x > zoom[1])) continue;
       // A step that is logged again or out of order belongs in an earlier bucket.
-      if (x <= rows.x.at(-1) || ++this.#appended > APPENDED_POINTS) return this.loadSoon();
-      const value = Number(points.value[index]);
-      const bound = Number.isFinite(value) ? value : null;
-      const row = { x, last: value, min: bound, max: bound, nonfinite: Number(bound === null) };
-      for (const column in row) rows[column].push(row[column]);
+      if (x <= line.x.at(-1) || ++this.#appended > APPENDED_POINTS) return this.outdate();
+      const last = Number(points.value[index]);
+      const finite = Number.isFinite(last) ? last : null;
+      const row = { x, last, mean: finite, min: finite, max: finite, count: 1, nonfinite: Number(finite === null) };
+      for (const column in row) line[column].push(row[column]);
     }
-    this.plot.show(rows);
+    this.plot.show(this.#lines);
   }
 }
 
-class LiveCharts extends LiveElement {
-  #charts = new Map();
-  #inView = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) if (isIntersecting) this.#start(target);
-  }, { rootMargin: "400px" });
+function positions({ step, time, origin }, axis) {
+  return axis === "step" ? step : axis === "time" ? time : time.map((moment) => moment - origin);
+}
 
-  receive(message) {
-    if (message.type === "snapshot") this.findCharts();
-    for (const chart of this.#charts.values()) message.type === "snapshot" ? chart.load() : chart.receive(message);
+function lineOf(series, axis) {
+  return { ...series, x: positions(series, axis), last: series.last.map(Number) };
+}
+
+class LiveCharts extends HTMLElement {
+  static observedAttributes = ["topics"];
+  #charts = new Map();
+  #isOfReadings = this.hasAttribute("readings");
+  #following = new Following((message) => this.#each((chart) => (message.type === "snapshot" ? chart.outdate() : chart.receive(message))));
+  #sight = new IntersectionObserver((entries) => entries.forEach((entry) => this.#onSight(entry)), { rootMargin: "300px" });
+  // By run number: its place in the legend, and its label.
+  runs = new Map([...this.querySelectorAll("[data-run]")].map((button, index) => [Number(button.dataset.run), { index, button }]));
+  view = this.#rememberedView();
+  highlighted = null;
+
+  constructor() {
+    super();
+    this.addEventListener("input", ({ target }) => {
+      const { view: name } = target.dataset;
+      if (name === "axis") this.change({ axis: target.value, zoom: null });
+      else if (name) this.change({ [name]: name === "log" ? target.checked : target.valueAsNumber });
+    });
+    this.addEventListener("submit", (event) => {
+      event.preventDefault();
+      remember({ q: event.target.elements.q.value.trim(), page: null, group: null });
+      location.reload();
+    });
+    this.addEventListener("click", ({ target }) => {
+      const run = Number(target.closest("[data-run]")?.dataset.run);
+      const { hidden } = this.view;
+      if (run) this.change({ hidden: hidden.includes(run) ? hidden.filter((other) => other !== run) : [...hidden, run] });
+      if (target.closest("[data-unzoom]")) this.change({ zoom: null });
+      // A link that the server made knows nothing of what was changed since.
+      const link = target.closest(".section-head > a, .pager a");
+      if (link?.pathname === location.pathname) link.search = this.#withView(link.search);
+    });
+    this.querySelector(".legend")?.addEventListener("pointerover", ({ target }) => this.highlight(Number(target.closest("[data-run]")?.dataset.run) || null));
+    this.querySelector(".legend")?.addEventListener("pointerleave", () => this.highlight(null));
+  }
+
+  connectedCallback() {
+    this.#following.set(this.getAttribute("topics"));
+    this.findCharts();
+    this.#showControls();
+  }
+
+  disconnectedCallback() {
+    this.#following.set("");
+  }
+
+  attributeChangedCallback(_name, before, after) {
+    if (before === null || before === after) return;
+    this.#following.set(after);
+    // A run that has just ended may have sent its last points unheard.
+    this.#each((chart) => chart.outdate());
   }
 
   findCharts() {
     for (const [element, chart] of this.#charts) {
       if (element.isConnected) continue;
       chart.plot.destroy();
+      this.#sight.unobserve(element);
       this.#charts.delete(element);
     }
-    for (const element of this.querySelectorAll(".plot")) if (!this.#charts.has(element)) this.#inView.observe(element);
+    for (const element of this.querySelectorAll(".plot")) this.#sight.observe(element);
   }
 
-  #start(element) {
-    this.#inView.unobserve(element);
-    const chart = new Chart(element, (query) => this.#url(query));
-    this.#charts.set(element, chart);
+  loadOutdated() {
+    this.#each((chart) => chart.load());
+  }
+
+  query({ kind, name }) {
+    const { axis, zoom } = this.view;
+    const buckets = Math.min(BUCKETS, Math.floor(COMPARED_BUCKETS / (this.runs.size || 1)));
+    const isOfNode = this.hasAttribute("seconds");
+    this.start ??= isOfNode ? this.getAttribute("now") - this.getAttribute("seconds") : null;
+    return { name, axis, buckets, kind: isOfNode || this.runs.size ? null : kind, start: zoom?.[0] ?? this.start, end: zoom?.[1] };
+  }
+
+  change(changes) {
+    Object.assign(this.view, changes);
+    remember(this.#viewAsQuery());
+    this.#showControls();
+    const needsData = "zoom" in changes;
+    this.#each((chart) => {
+      if ("axis" in changes) chart.plot.show(null);
+      else chart.plot.draw();
+      if (needsData) chart.outdate(true);
+    });
+  }
+
+  /** Null takes the cursor away. */
+  pointAt(x) {
+    this.#each((chart) => chart.isInSight && chart.plot.pointAt(x));
+  }
+
+  highlight(run) {
+    if (run === this.highlighted) return;
+    this.highlighted = run;
+    this.#each((chart) => chart.isInSight && chart.plot.repaint());
+  }
+
+  #each(action) {
+    for (const chart of this.#charts.values()) action(chart);
+  }
+
+  #onSight({ target, isIntersecting }) {
+    if (isIntersecting && !this.#charts.has(target)) this.#charts.set(target, new Chart(target, this));
+    const chart = this.#charts.get(target);
+    if (!chart) return;
+    chart.isInSight = isIntersecting;
     chart.load();
   }
 
-  #url({ kind, ...query }) {
-    const url = new URL(this.getAttribute("source"), location.href);
-    const isNode = this.hasAttribute("seconds");
-    const more = isNode ? { start: this.getAttribute("now") - this.getAttribute("seconds") } : { kind };
-    for (const [name, value] of Object.entries({ ...query, ...more })) url.searchParams.set(name, value);
-    return url;
+  #rememberedView() {
+    const zoom = remembered(this.#isOfReadings ? "period" : "zoom")?.split(",").map(Number);
+    const view = { zoom: zoom?.length === 2 && zoom.every(Number.isFinite) && zoom[0] < zoom[1] ? zoom : null };
+    if (this.#isOfReadings) return { ...view, axis: "time", log: false, smoothing: 0, hidden: [] };
+    return {
+      ...view,
+      axis: remembered("axis") === "elapsed" ? "elapsed" : "step",
+      log: remembered("log") === "1",
+      smoothing: Math.min(Math.max(Number(remembered("smoothing")) || 0, 0), 0.99),
+      hidden: remembered("hidden")?.split(",").map(Number) ?? [],
+    };
+  }
+
+  #viewAsQuery() {
+    const { zoom, axis, log, smoothing, hidden } = this.view;
+    if (this.#isOfReadings) return { period: zoom?.join() };
+    return { zoom: zoom?.join(), axis: axis === "step" ? null : axis, log: Number(log), smoothing, hidden: hidden.join() };
+  }
+
+  #withView(search) {
+    const query = new URLSearchParams(search);
+    for (const [name, value] of Object.entries(this.#viewAsQuery())) value ? query.set(name, value) : query.delete(name);
+    return query.toString();
+  }
+
+  #showControls() {
+    for (const control of this.querySelectorAll("[data-view]")) {
+      control[control.type === "checkbox" ? "checked" : "value"] = this.view[control.dataset.view];
+    }
+    for (const output of this.querySelectorAll(".chart-controls output")) setText(output, this.view.smoothing.toFixed(2));
+    for (const button of this.querySelectorAll("[data-unzoom]")) button.hidden = !this.view.zoom;
+    for (const hint of this.querySelectorAll("[data-zoom-hint]")) hint.hidden = Boolean(this.view.zoom);
+    for (const [run, { button }] of this.runs) button.ariaPressed = !this.view.hidden.includes(run);
   }
 }
 
 customElements.define("live-charts", LiveCharts);
-document.addEventListener("pagechange", () => document.querySelector("live-charts")?.findCharts());
+const allGroups = () => document.querySelectorAll("live-charts");
+document.addEventListener("pagechange", () => allGroups().forEach((group) => group.findCharts()));
+document.addEventListener("visibilitychange", () => allGroups().forEach((group) => group.loadOutdated()));

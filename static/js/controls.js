@@ -16,10 +16,12 @@ document.addEventListener("click", async (event) => {
 });
 
 document.addEventListener("change", (event) => {
-  if (event.target.type !== "search") event.target.closest("[data-submit-on-change]")?.requestSubmit();
+  // A date is still being typed while its year has fewer than four digits.
+  const isUnfinished = event.target.type === "date" && event.target.value.startsWith("0");
+  if (event.target.type !== "search" && !isUnfinished) event.target.closest("[data-submit-on-change]")?.requestSubmit();
 });
 
 document.addEventListener("formdata", ({ target, formData }) => {
   if (!target.matches("[data-submit-on-change]")) return;
-  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+  for (const name of new Set(formData.keys())) if (!formData.getAll(name).some(Boolean)) formData.delete(name);
 }, true);

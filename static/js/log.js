@@ -1,105 +1,229 @@
-// <live-log>: follows an attempt's output, and holds still while the reader has scrolled up.
+// <live-log>: a window onto a log of any length. It follows the end, holds still for a reader, and loads as they scroll.
 
 import { write } from "./ansi.js";
+import { setText } from "./format.js";
+import { getJson, remember, remembered } from "./page.js";
 import { LiveElement } from "./socket.js";
 
-const KEPT_LINES = 2000;
+const PAGE_LINES = 300;
+const KEPT_LINES = 1200;
 // Laying out text costs by the character, and lines may be thousands long.
-const KEPT_CHARS = 300_000;
-const EARLIER_LINES = 1000;
+const PAGE_CHARS = 100_000;
+const KEPT_CHARS = 3 * PAGE_CHARS;
+const EDGE_PIXELS = 600;
+const PAUSE_MS = 200;
+const END = Number.MAX_SAFE_INTEGER;
+
+const numberOf = (element) => Number(element.dataset.number);
 
 class LiveLog extends LiveElement {
-  #waiting = [];
-  #openLines = [];
-  #isPaused = false;
-  #isDrawPending = false;
   #view = this.querySelector(".log-view");
   #lines = this.querySelector("[data-lines]");
-  #earlier = this.querySelector("[data-earlier]");
+  #form = this.querySelector("form");
+  #slider = this.querySelector("[data-place]");
   #follow = this.querySelector("[data-follow]");
+  #isWhole = !this.hasAttribute("task");
+  #filter = {};
+  // The window holds every matching line from #first to #last, of #total.
+  #first = 1;
+  #last = 0;
+  #total = 0;
+  #openLines = [];
+  // Counts the times that the window was opened anew, so that a late answer is known.
+  #opening = 0;
+  #isBusy = false;
+  #isFollowing = true;
 
   constructor() {
     super();
-    this.#earlier.addEventListener("click", () => this.#showEarlier());
-    this.#follow.addEventListener("click", () => this.#jumpToEnd());
-    this.#view.addEventListener("scroll", () => (this.#follow.hidden = this.#isAtEnd() && !this.#isPaused));
+    for (const field of this.#fields()) field.value = (this.#isWhole && remembered(field.name)) || "";
+    let timer;
+    this.#form.addEventListener("submit", (event) => event.preventDefault());
+    this.#form.addEventListener("input", ({ target }) => {
+      clearTimeout(timer);
+      timer = setTimeout(() => this.#open(target === this.#slider ? target.valueAsNumber : null), PAUSE_MS);
+    });
+    this.#follow.addEventListener("click", () => this.#open(null));
+    this.#view.addEventListener("scroll", () => this.#onScroll());
+    this.#view.addEventListener("keydown", (event) => {
+      if (event.key !== "Home" && event.key !== "End") return;
+      event.preventDefault();
+      this.#open(event.key === "Home" ? 1 : null);
+    });
+    this.#lines.addEventListener("click", ({ target, offsetX }) => {
+      const isOnNumber = target.dataset.number && offsetX < parseFloat(getComputedStyle(target).paddingLeft);
+      if (!isOnNumber) return;
+      this.#form.elements.q.value = "";
+      this.#open(numberOf(target), true);
+    });
+    this.#open((this.#isWhole && Math.trunc(Math.abs(remembered("line")))) || null, true);
   }
 
-  receive({ lines = [], open_lines: openLines = [] }) {
-    if (this.#isPaused) return;
-    const last = this.#waiting.at(-1)?.line ?? this.#number(this.#lines.lastChild);
-    const fresh = lines.filter(({ line }) => line > last);
-    this.#waiting = newest(fresh[0]?.line > last + 1 ? fresh : this.#waiting.concat(fresh));
-    this.#openLines = openLines;
-    if (!this.#isDrawPending) requestAnimationFrame(() => this.#draw());
-    this.#isDrawPending = true;
-  }
-
-  #draw() {
-    this.#isDrawPending = false;
-    const isFollowing = this.#isAtEnd();
-    const lines = this.#waiting.splice(0);
-    const hasGap = lines[0]?.line > this.#number(this.#lines.lastChild) + 1;
-    if (!isFollowing && lines.length && (hasGap || this.#lines.childElementCount > 2 * KEPT_LINES)) {
-      this.#isPaused = true;
-      return;
+  async receive({ type, task, attempt, lines, open_lines: openLines }) {
+    if (type === "snapshot") {
+      // Lines may have come while there was no socket.
+      this.#total = Math.max(this.#total, (await getJson(this.getAttribute("source"), { before: 1 }))?.line_count ?? 0);
+      return this.#advance();
     }
-    if (hasGap) this.#lines.replaceChildren();
-    this.#lines.append(...lines.map(lineElement));
-    this.querySelector("[data-open]").replaceChildren(...this.#openLines.map(lineElement));
-    if (isFollowing && lines.length) this.#trim();
-    this.#earlier.hidden = this.#number(this.#lines.firstChild) <= 1;
-    this.querySelector("[data-nothing]").hidden = this.#view.querySelector(".log-line") !== null;
-    if (isFollowing) this.#view.scrollTop = this.#view.scrollHeight;
+    this.#total = Math.max(this.#total, lines.at(-1)?.line ?? 0);
+    const others = this.#openLines.filter((line) => line.task !== task || line.attempt !== attempt);
+    this.#openLines = [...others, ...openLines.filter((line) => this.#matches(line))];
+    const isNext = lines[0]?.line === this.#last + 1 && !this.#isBusy && !this.#filter.q;
+    if (isNext && this.#isFollowing && fitting(lines).length === lines.length) {
+      this.#last = lines.at(-1).line;
+      this.#add(lines.filter((line) => this.#matches(line)), "append");
+    }
+    this.#advance();
   }
 
-  #trim() {
-    const shown = [...this.#lines.children];
-    const keep = newest(shown.map((element) => ({ text: element.textContent }))).length;
-    for (const element of shown.slice(0, shown.length - keep)) element.remove();
+  #fields() {
+    return [...this.#form.elements].filter((field) => field.name);
   }
 
-  async #showEarlier() {
-    const first = this.#lines.firstChild;
-    const query = `&before_line=${this.#number(first)}&count=${EARLIER_LINES}`;
-    const response = await fetch(this.getAttribute("source") + query);
-    const { results = [] } = await response.json();
-    if (first !== this.#lines.firstChild) return;
-    const fromEnd = this.#view.scrollHeight - this.#view.scrollTop;
-    this.#lines.prepend(...newest(results).map(lineElement));
-    this.#earlier.hidden = this.#number(this.#lines.firstChild) <= 1;
-    this.#view.scrollTop = this.#view.scrollHeight - fromEnd;
+  #matches(line) {
+    const { q = "", ...equal } = this.#filter;
+    const isEqual = ([name, value]) => !value || String(line[name]) === value;
+    return Object.entries(equal).every(isEqual) && line.text.toLowerCase().includes(q.toLowerCase());
   }
 
-  #jumpToEnd() {
-    this.#view.scrollTop = this.#view.scrollHeight;
-    this.#follow.hidden = true;
-    if (this.#isPaused) this.resubscribe();
-    this.#isPaused = false;
+  /** Around a line, or with null at the end. */
+  async #open(line, isMarked = false) {
+    const typed = Object.fromEntries(this.#fields().map(({ name, value }) => [name, value]));
+    if (this.#isWhole) remember({ ...typed, line });
+    this.#filter = this.#isWhole ? typed : { ...typed, task: this.getAttribute("task"), attempt: this.getAttribute("attempt") };
+    const download = this.querySelector("[data-download]");
+    download.href = `${download.dataset.download}?${new URLSearchParams(Object.entries(this.#filter).filter(([, value]) => value))}`;
+    const opening = ++this.#opening;
+    this.#isBusy = true;
+    const page = await getJson(this.getAttribute("source"), { ...this.#filter, count: PAGE_LINES, ...(line ? { after: line - 1 } : { before: END }) });
+    if (opening !== this.#opening) return;
+    this.#isBusy = false;
+    if (!page) return;
+    this.#lines.replaceChildren();
+    this.#isFollowing = !line;
+    if (line) this.#first = Math.min(line, page.line_count + 1);
+    else this.#last = page.line_count;
+    this.#take(page, line ? "append" : "prepend");
+    if (line) this.#view.scrollTop = 0;
+    if (line && isMarked) this.#lines.firstChild?.classList.add("is-marked");
+    await this.#advance();
+    if (line && opening === this.#opening && isMarked) this.#view.scrollTop -= Math.min(this.#view.scrollTop, 100);
   }
 
-  #isAtEnd() {
-    return this.#view.scrollHeight - this.#view.scrollTop - this.#view.clientHeight < 8;
+  /** Load whatever the reader is about to reach. */
+  async #advance() {
+    this.#showState();
+    if (this.#isBusy || !this.#view.clientHeight) return;
+    const { scrollTop, scrollHeight, clientHeight } = this.#view;
+    const wantsLater = this.#last < this.#total && (this.#isFollowing || scrollHeight - scrollTop - clientHeight < EDGE_PIXELS);
+    const wantsEarlier = this.#first > 1 && scrollTop < EDGE_PIXELS;
+    if (!wantsLater && !wantsEarlier) return;
+    const opening = this.#opening;
+    // A flood is followed by its end alone.
+    const skips = wantsLater && this.#isFollowing && !this.#filter.q && this.#total - this.#last > PAGE_LINES;
+    const place = skips ? { before: END } : wantsLater ? { after: this.#last } : { before: this.#first };
+    this.#isBusy = true;
+    const page = await getJson(this.getAttribute("source"), { ...this.#filter, count: PAGE_LINES, ...place });
+    if (opening !== this.#opening) return;
+    if (page && skips && this.#isFollowing) {
+      this.#lines.replaceChildren();
+      this.#last = page.line_count;
+    }
+    if (page && (!skips || this.#isFollowing)) this.#take(page, "after" in place ? "append" : "prepend");
+    if (!page || (wantsLater && this.#isFollowing)) await new Promise((done) => setTimeout(done, page ? PAUSE_MS : 10 * PAUSE_MS));
+    if (opening !== this.#opening) return;
+    this.#isBusy = false;
+    if (this.isConnected) this.#advance();
   }
 
-  #number(element) {
-    return Number(element?.dataset.number || 0);
+  #take({ results, cursor, line_count: total, open_lines: openLines }, side) {
+    const shown = side === "append" ? fitting(results) : fitting(results.toReversed()).reverse();
+    const isWhole = shown.length === results.length;
+    if (side === "append") this.#last = isWhole ? cursor : shown.at(-1).line;
+    else this.#first = isWhole ? cursor : shown[0].line;
+    this.#total = Math.max(this.#total, total);
+    this.#openLines = openLines;
+    this.#add(shown, side);
+  }
+
+  /** Then drop lines from the far side, without moving what is being read. */
+  #add(lines, side) {
+    const anchor = side === "append" ? this.#lines.lastChild : this.#lines.firstChild;
+    const topBefore = this.#isFollowing ? 0 : anchor?.offsetTop;
+    this.#lines[side](...lines.map((line) => this.#element(line)));
+    const all = [...this.#lines.children];
+    const nearestFirst = side === "append" ? all.reverse() : all;
+    const kept = fitting(nearestFirst.map((element) => ({ text: element.textContent })), KEPT_CHARS, KEPT_LINES).length;
+    for (const element of nearestFirst.slice(kept)) element.remove();
+    if (kept < all.length && side === "append") this.#first = numberOf(this.#lines.firstChild);
+    if (kept < all.length && side === "prepend") this.#last = numberOf(this.#lines.lastChild);
+    if (!this.#isFollowing && anchor?.isConnected) this.#view.scrollTop += anchor.offsetTop - topBefore;
+    this.#showState();
+  }
+
+  #onScroll() {
+    const { scrollTop, scrollHeight, clientHeight } = this.#view;
+    const isAtBottom = scrollHeight - scrollTop - clientHeight < 8;
+    this.#isFollowing = isAtBottom && (this.#isFollowing || this.#last >= this.#total);
+    this.#advance();
+  }
+
+  #showState() {
+    const isAtEnd = this.#isFollowing || this.#last >= this.#total;
+    const open = this.querySelector("[data-open]");
+    const texts = JSON.stringify(isAtEnd ? this.#openLines : []);
+    if (open.shown !== texts) open.replaceChildren(...(isAtEnd ? this.#openLines : []).map((line) => this.#element(line)));
+    open.shown = texts;
+    const isSearched = this.#first <= 1 && this.#last >= this.#total;
+    const count = this.#lines.childElementCount;
+    const nothing = this.querySelector("[data-nothing]");
+    nothing.hidden = count + open.childElementCount > 0;
+    setText(nothing, !isSearched ? "Searching…" : this.#total && (this.#filter.q || this.#filter.stream) ? "No line matches." : "No output so far.");
+    const found = `${count.toLocaleString("en-US")}${isSearched ? "" : "+"} matching`;
+    const total = this.#isWhole ? `${this.#total.toLocaleString("en-US")} line${this.#total === 1 ? "" : "s"}` : "";
+    setText(this.querySelector("[data-status]"), this.#filter.q ? `${found}; a line's number shows it in context` : total);
+    this.#follow.hidden = this.#isFollowing;
+    this.#slider.max = this.#total;
+    this.#slider.style.visibility = this.#total > KEPT_LINES ? "" : "hidden";
+    this.style.setProperty("--digits", String(this.#total).length);
+    if (!this.#slider.matches(":active, :focus")) this.#slider.value = this.#isFollowing ? this.#total : (this.#first + this.#last) / 2;
+    if (this.#isFollowing) this.#view.scrollTop = this.#view.scrollHeight;
+  }
+
+  #element({ line = "", stream, task, time, text }) {
+    const element = document.createElement("div");
+    element.className = `log-line is-${stream}`;
+    element.dataset.number = line;
+    if (time) element.dataset.time = time;
+    write(element, text);
+    if (this.#form.elements.task && !this.#filter.task) {
+      element.prepend(Object.assign(document.createElement("span"), { className: "log-source", textContent: `${task} ` }));
+    }
+    if (this.#filter.q) markMatches(element, this.#filter.q);
+    return element;
   }
 }
 
-/** As many of the last lines as the page can lay out without a stall. */
-function newest(lines) {
+/** As many of the first lines as the page can lay out without a stall. */
+function fitting(lines, mostChars = PAGE_CHARS, mostLines = KEPT_LINES) {
   let chars = 0;
-  const tooOld = lines.findLastIndex(({ text }) => (chars += text.length) > KEPT_CHARS);
-  return lines.slice(Math.max(tooOld + 1, lines.length - KEPT_LINES));
+  const over = lines.findIndex(({ text }) => (chars += text.length) > mostChars);
+  return lines.slice(0, Math.min(mostLines, over < 0 ? Infinity : over));
 }
 
-function lineElement({ line = "", stream, text }) {
-  const element = document.createElement("div");
-  element.className = `log-line is-${stream}`;
-  element.dataset.number = line;
-  write(element, text);
-  return element;
+function markMatches(element, needle) {
+  const pattern = new RegExp(`(${needle.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "iu");
+  const texts = [element, ...element.querySelectorAll(":not(.log-source)")].flatMap((parent) => [...parent.childNodes]);
+  for (const node of texts.filter((one) => one instanceof Text)) {
+    const parts = node.data.split(pattern);
+    const marked = (part, index) => (index % 2 ? Object.assign(document.createElement("mark"), { textContent: part }) : part);
+    if (parts.length > 1 && parts.length < 200) node.replaceWith(...parts.map(marked));
+  }
 }
 
 customElements.define("live-log", LiveLog);
+
+// Formatting a date for each of thousands of lines would cost more than drawing them.
+document.addEventListener("pointerover", ({ target }) => {
+  if (target.matches(".log-line[data-time]")) target.title ||= new Date(1000 * target.dataset.time).toLocaleString();
+});

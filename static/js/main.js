@@ -1,14 +1,21 @@
 import "./card.js";
 import "./controls.js";
-import "./log.js";
 import "./times.js";
 import { keepCurrent } from "./page.js";
 
-// uPlot is the largest script, and most pages have no chart.
-function loadChartsIfShown() {
-  if (document.querySelector("live-charts")) import("./charts.js");
+// Each is loaded only by the pages that need it.
+const MODULES = {
+  "live-charts": "./charts.js",
+  "live-log": "./log.js",
+  "step-images": "./images.js",
+  "run-selection": "./selection.js",
+  "[data-completes]": "./finder.js",
+};
+
+function loadWhatIsShown() {
+  for (const [selector, module] of Object.entries(MODULES)) if (document.querySelector(selector)) import(module);
 }
 
-document.addEventListener("pagechange", loadChartsIfShown);
-loadChartsIfShown();
+document.addEventListener("pagechange", loadWhatIsShown);
+loadWhatIsShown();
 keepCurrent(document.querySelector("main"));

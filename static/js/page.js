@@ -1,20 +1,23 @@
 // Keeps the page current: when the server says that something changed, fetch it again and morph it in place.
 //
 // data-keep:   the element is left alone (a form being filled in, a log being read).
+// data-keep-open: a popover is left alone while it is open.
 // data-client: its attributes follow the server, while a script owns its content.
 
 import { Idiomorph } from "../vendor/idiomorph.js";
-import { subscribe } from "./socket.js";
+import { Following } from "./socket.js";
 
 const SHORTEST_PAUSE_MS = 200;
+// Metrics change all the time, and a table of them that is read should not flicker.
+const METRICS_PAUSE_MS = 2000;
 // Also notices an expired session, which the socket's refusal cannot tell from an outage.
 const FALLBACK_MS = 30000;
 
 export function keepCurrent(main) {
-  const topics = main.dataset.topics?.split(" ").filter(Boolean) ?? [];
-  if (!topics.length) return;
+  if (!main?.dataset.topics?.trim()) return;
   let isOutdated = false;
   let isBusy = false;
+  let metricsTimer = null;
 
   async function refresh() {
     if (!isOutdated || isBusy || document.hidden) return;
@@ -22,6 +25,7 @@ export function keepCurrent(main) {
     isBusy = true;
     const started = performance.now();
     await fetchInto(main).catch(() => {}); // The socket reports outages.
+    following.set(main.dataset.topics);
     // A slow page is asked for less often.
     setTimeout(() => {
       isBusy = false;
@@ -30,13 +34,42 @@ export function keepCurrent(main) {
   }
 
   function outdate() {
+    clearTimeout(metricsTimer);
+    metricsTimer = null;
     isOutdated = true;
     refresh();
   }
 
-  for (const topic of topics) subscribe(topic, outdate);
+  const following = new Following(({ topic }) => {
+    if (topic.startsWith("metrics/")) metricsTimer ??= setTimeout(outdate, METRICS_PAUSE_MS);
+    else outdate();
+  });
+  following.set(main.dataset.topics);
   document.addEventListener("visibilitychange", refresh);
   setInterval(outdate, FALLBACK_MS);
+}
+
+/** Puts part of the view into the page's address, which then restores it. A falsy value is left out. */
+export function remember(values) {
+  const url = new URL(location.href);
+  for (const [name, value] of Object.entries(values)) value ? url.searchParams.set(name, value) : url.searchParams.delete(name);
+  history.replaceState(null, "", url);
+}
+
+export function remembered(name) {
+  return new URLSearchParams(location.search).get(name);
+}
+
+/** Null if the server refuses, or cannot be reached; the socket reports outages. */
+export async function getJson(source, query = {}) {
+  const url = new URL(source, location.href);
+  for (const [name, value] of Object.entries(query)) if (value != null && value !== "") url.searchParams.set(name, value);
+  try {
+    const response = await fetch(url);
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
+  }
 }
 
 async function fetchInto(main) {
@@ -51,7 +84,7 @@ async function fetchInto(main) {
 function beforeNodeMorphed(shown, fresh) {
   if (!(shown instanceof Element)) return true;
   const both = (name) => shown.hasAttribute(name) && fresh.hasAttribute(name);
-  if (both("data-keep")) return false;
+  if (both("data-keep") || (both("data-keep-open") && shown.matches(":popover-open"))) return false;
   if (!both("data-client")) return true;
   for (const { name } of [...shown.attributes]) if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);

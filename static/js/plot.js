@@ -1,136 +1,253 @@
-// Draws one series with uPlot: the last value of each bucket, a band from its min to its max, and a mark for NaN or ±Inf.
+// Draws a chart's lines: each bucket's mean, a band from its min to its max, and a mark for NaN or ±Inf.
+//
+// The lines are painted here, not by uPlot, whose series must all share their x values.
 
-import uPlot from "../vendor/uplot.js";
+import { colour, frame, positionWords } from "./axes.js";
 import { formats, setText } from "./format.js";
+import { extent, longestUsualPause, nearest, smoothed } from "./lines.js";
 
-const FONT = "11px Inter, system-ui, sans-serif";
-const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
-const WHOLE_STEPS = Array.from({ length: 48 }, (_, index) => [1, 2, 5][index % 3] * 10 ** Math.floor(index / 3));
-const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
+const TIP_ROWS = 8;
+const LEAST_DRAG_PIXELS = 5;
+// Beyond this, the differences that scales are made of overflow.
+const LARGEST = 1e300;
 
-// A canvas cannot read light-dark(), so an element resolves each colour.
-let palette = {};
-function colour(name, opacity = 1) {
-  if (!palette[name]) {
-    const probe = document.body.appendChild(document.createElement("i"));
-    probe.style.color = `var(--${name})`;
-    palette[name] = getComputedStyle(probe).color;
-    probe.remove();
-  }
-  return palette[name].replace(")", `, ${opacity})`);
-}
-document.addEventListener("themechange", () => (palette = {}));
-
-function clock(seconds, stepSeconds = 0) {
-  const parts = stepSeconds >= 86400
-    ? { month: "short", day: "numeric" }
-    : { hour: "2-digit", minute: "2-digit", second: stepSeconds < 60 ? "2-digit" : undefined, hourCycle: "h23" };
-  return new Date(1000 * seconds).toLocaleString("en-GB", parts);
-}
-
-function tick(value) {
-  const size = Math.abs(value);
-  if (size >= 1e15 || (size > 0 && size < 1e-4)) return value.toExponential(1);
-  return size >= 1e4 ? compact.format(value) : String(Number(value.toPrecision(6)));
-}
+const part = (className) => Object.assign(document.createElement("div"), { className, hidden: true });
 
 export class Plot {
-  #rows;
-  #plot;
-  #resizing;
-  #redraw = () => this.#plot.redraw(false, true);
+  #element;
+  #group;
+  #frame = null;
+  #frameKind = "";
+  #lines = null;
+  #shown = [];
+  #ranges = { x: [0, 1], y: [1, 10] };
+  #pointed = null;
+  #dragStart = null;
+  #cursor = part("plot-cursor");
+  #band = part("plot-drag");
+  #tip = part("tip");
+  #resizing = new ResizeObserver(() => this.#frame?.setSize({ width: this.#element.clientWidth, height: this.#element.clientHeight }));
 
-  constructor(element, axis) {
-    this.axis = axis;
+  constructor(element, group) {
+    this.#element = element;
+    this.#group = group;
     this.unit = element.dataset.format;
     this.readout = element.parentElement.querySelector(".chart-value");
-    this.#plot = new uPlot(this.#options(element), [[], [], [], []], element);
-    this.#resizing = new ResizeObserver(() => this.#plot.setSize({ width: element.clientWidth, height: element.clientHeight }));
     this.#resizing.observe(element);
-    document.addEventListener("themechange", this.#redraw);
+    document.addEventListener("themechange", this.repaint);
+    element.addEventListener("keydown", (event) => this.#onKey(event));
+    element.addEventListener("blur", () => group.pointAt(null));
   }
 
-  show(rows) {
-    this.#rows = rows;
-    this.#plot.root.classList.toggle("has-data", rows.x.length > 0);
-    this.#plot.setData([rows.x, rows.last.map((value) => (Number.isFinite(value) ? value : null)), rows.max, rows.min]);
-    this.#showReadout();
+  repaint = () => this.#frame?.redraw(false, true);
+
+  /** Null while there is nothing to show yet. */
+  show(lines) {
+    this.#lines = lines;
+    this.draw();
+  }
+
+  draw() {
+    const { axis, log, smoothing, hidden } = this.#group.view;
+    if (this.#frameKind !== `${axis} ${log}`) this.#makeFrame(axis, log);
+    this.#shown = (this.#lines ?? [])
+      .filter((line) => line.x.length && !hidden.includes(line.run))
+      .map((line) => ({ ...line, y: smoothing ? smoothed(line.mean, smoothing) : line.mean }));
+    this.#ranges = { x: this.#xRange(), y: this.#yRange() };
+    this.#frame.root.classList.toggle("has-data", this.#shown.length > 0);
+    this.#frame.setData([this.#ranges.x, this.#ranges.y]);
+    // uPlot takes up new scales in a microtask.
+    queueMicrotask(() => this.pointAt(this.#pointed));
+  }
+
+  pointAt(x) {
+    this.#pointed = x;
+    const [low, high] = this.#ranges.x;
+    this.#cursor.hidden = x === null || x < low || x > high;
+    this.#cursor.style.left = `${(100 * (x - low)) / (high - low)}%`;
+    setText(this.readout, this.#words(x));
   }
 
   destroy() {
     this.#resizing.disconnect();
-    this.#plot.destroy();
-    document.removeEventListener("themechange", this.#redraw);
+    this.#frame?.destroy();
+    document.removeEventListener("themechange", this.repaint);
   }
 
-  #options(element) {
-    const isReading = this.axis === "time";
-    const axis = { font: FONT, stroke: () => colour("muted"), ticks: { show: false } };
-    const gaps = (plot, _series, _first, _last, known) => (isReading ? silences(plot) : known);
-    const bound = { width: 0, points: { show: false }, gaps };
-    return {
-      width: element.clientWidth,
-      height: element.clientHeight,
-      padding: [12, 24, 0, 0],
-      legend: { show: false },
-      cursor: { y: false, drag: { x: false, y: false }, points: { size: (_plot, series) => (series === 1 ? 6 : 0) } },
-      scales: {
-        x: { time: isReading, range: (_plot, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) },
-        y: isReading ? { range: (_plot, _low, high) => [0, Math.max(1.1 * high, 4)] } : {},
-      },
-      axes: [
-        {
-          ...axis,
-          size: 28,
-          space: 84,
-          grid: { show: false },
-          ...(isReading ? {} : { incrs: WHOLE_STEPS }),
-          values: (_plot, splits, _axis, _space, step) => splits.map((x) => (isReading ? clock(x, step) : tick(x))),
-        },
-        {
-          ...axis,
-          size: this.unit === "megahertz" ? 78 : 60,
-          space: 32,
-          grid: { stroke: () => colour("line"), width: 1 },
-          ...(isReading ? { incrs: this.unit === "bytes" ? BYTE_STEPS : WHOLE_STEPS } : {}),
-          values: (_plot, splits) => splits.map(isReading ? formats[this.unit] : tick),
-        },
-      ],
-      series: [{}, { stroke: () => colour("accent"), width: 1.5, gaps, points: { show: (plot) => plot.data[0].length < 3 } }, bound, bound],
-      bands: [{ series: [2, 3], fill: () => colour("accent", 0.3) }],
-      hooks: { setCursor: [() => this.#showReadout()], draw: [(plot) => this.#markNonfinite(plot)] },
-    };
+  #makeFrame(axis, log) {
+    this.#frame?.destroy();
+    this.#frameKind = `${axis} ${log}`;
+    const options = { axis, log, unit: this.unit, ranges: () => this.#ranges, onDraw: (plot) => this.#paint(plot) };
+    this.#frame = frame(this.#element, options);
+    const { over } = this.#frame;
+    over.append(this.#cursor, this.#band, this.#tip);
+    over.addEventListener("pointerdown", (event) => {
+      if (event.button) return;
+      this.#dragStart = this.#place(event).share;
+      over.setPointerCapture(event.pointerId);
+    });
+    over.addEventListener("pointermove", (event) => this.#onMove(this.#place(event)));
+    over.addEventListener("pointerup", (event) => this.#endDrag(this.#place(event).share));
+    for (const type of ["pointerleave", "pointercancel"]) over.addEventListener(type, () => this.#onLeave());
+    over.addEventListener("dblclick", () => this.#group.change({ zoom: null }));
   }
 
-  #showReadout() {
-    if (!this.#rows?.x.length) return setText(this.readout, this.#rows ? "No data in this range" : "");
-    const pointed = this.#plot.cursor.idx;
-    const index = Math.min(pointed ?? Infinity, this.#rows.x.length - 1);
-    const x = this.#rows.x[index];
-    const where = pointed == null ? "" : `${this.axis === "time" ? clock(x) : `step ${formats.number(x)}`} · `;
-    const warning = this.#rows.nonfinite.some(Boolean) ? "▼ NaN or Inf · " : "";
-    setText(this.readout, (where || warning) + formats[this.unit](this.#rows.last[index]));
+  #isDrawable = (value) => value !== null && Math.abs(value) < LARGEST && (!this.#group.view.log || value > 0);
+
+  #xRange() {
+    const [low, high] = this.#group.view.zoom ?? extent(this.#shown.map(({ x }) => [x[0], x.at(-1)]), () => true) ?? [0, 1];
+    return low < high ? [low, high] : [low - 1, high + 1];
   }
 
-  #markNonfinite({ ctx, bbox, valToPos }) {
+  #yRange() {
+    const [low, high] = extent(this.#shown.flatMap((line) => [line.min, line.max]), this.#isDrawable) ?? [1, 10];
+    if (this.#group.view.axis === "time") return [0, Math.max(1.1 * high, 4)];
+    if (this.#group.view.log) return [low / (high / low) ** 0.04 / 1.02, high * 1.02].map((end) => Math.min(Math.max(end, 1e-300), LARGEST));
+    const margin = Math.max(0.06 * (high - low), 1e-9 * Math.abs(high)) * (low < high) || 0.1 * Math.abs(high) || 1;
+    return [low - margin, high + margin];
+  }
+
+  #paint(plot) {
+    const { ctx, bbox } = plot;
+    const { runs, highlighted } = this.#group;
     const size = 4 * devicePixelRatio;
     ctx.save();
-    ctx.fillStyle = colour("bad");
-    for (const [index, count] of this.#rows?.nonfinite.entries() ?? []) {
-      if (!count) continue;
-      const x = valToPos(this.#rows.x[index], "x", true);
-      ctx.fill(new Path2D(`M${x - size} ${bbox.top - size}h${2 * size}l${-size} ${1.6 * size}z`));
+    ctx.clip(new Path2D(`M${bbox.left - size} 0h${bbox.width + 2 * size}V${bbox.top + bbox.height}H${bbox.left - size}z`));
+    ctx.lineJoin = ctx.lineCap = "round";
+    for (const line of this.#shown.toSorted((a, b) => (a.run === highlighted) - (b.run === highlighted))) {
+      const isFaded = highlighted !== null && line.run !== highlighted;
+      const xs = line.x.map((x) => plot.valToPos(x, "x", true));
+      ctx.strokeStyle = ctx.fillStyle = colour(runs.get(line.run)?.index ?? "accent");
+      const { band, path } = this.#paths(plot, line, xs);
+      ctx.globalAlpha = (isFaded ? 0.3 : 1) * (this.#shown.length > 1 && line.run !== highlighted ? 0.1 : 0.22);
+      ctx.lineWidth = devicePixelRatio;
+      ctx.fill(band);
+      // A lone spike has no area.
+      ctx.stroke(band);
+      ctx.globalAlpha = isFaded ? 0.25 : 1;
+      ctx.lineWidth = devicePixelRatio * (line.run === highlighted ? 2.25 : this.#shown.length > 20 ? 1 : 1.5);
+      ctx.stroke(path);
+      if (!runs.size) ctx.fillStyle = colour("bad");
+      for (const [index, x] of xs.entries()) {
+        if (line.nonfinite[index]) ctx.fill(new Path2D(`M${x - size} ${bbox.top - 2 * size}h${2 * size}l${-size} ${1.6 * size}z`));
+      }
     }
     ctx.restore();
   }
-}
 
-/** Where no reading came, no line is drawn: pixel ranges of the unusually long pauses. */
-function silences(plot) {
-  const [times] = plot.data;
-  const pauses = times.slice(1).map((time, index) => time - times[index]);
-  // The first pauses are the longest regular ones, since old readings are the thinnest.
-  const usual = Math.max(...[pauses, pauses.slice(0, 9)].map((some) => some.toSorted((a, b) => a - b)[some.length >> 1]));
-  return pauses.flatMap((pause, index) =>
-    pause > Math.max(5, 4 * usual) ? [[times[index], times[index + 1]].map((time) => plot.valToPos(time, "x", true))] : []);
+  /** Each unbroken stretch is a piece of the line, and a closed shape of the band. */
+  #paths(plot, line, xs) {
+    const [band, path] = [new Path2D(), new Path2D()];
+    const longestPause = this.#group.view.axis === "time" ? longestUsualPause(line.x) : Infinity;
+    const y = (value) => plot.valToPos(Math.min(Math.max(value, this.#ranges.y[0]), this.#ranges.y[1]), "y", true);
+    const hasBand = this.#group.view.smoothing || line.count.some((count) => count > 1);
+    let stretch = [];
+    const close = () => {
+      for (const [place, index] of stretch.entries()) path[place ? "lineTo" : "moveTo"](xs[index], y(line.y[index]));
+      if (stretch.length === 1) path.arc(xs[stretch[0]], y(line.y[stretch[0]]), 1.5 * devicePixelRatio, 0, 7);
+      if (hasBand) {
+        for (const [place, index] of stretch.entries()) band[place ? "lineTo" : "moveTo"](xs[index], y(line.max[index]));
+        for (const index of stretch.reverse()) band.lineTo(xs[index], y(line.min[index]));
+      }
+      stretch = [];
+    };
+    for (const [index, value] of line.y.entries()) {
+      if (!this.#isDrawable(value) || line.x[index] - line.x[index - 1] > longestPause) close();
+      if (this.#isDrawable(value)) stretch.push(index);
+    }
+    close();
+    return { band, path };
+  }
+
+  #words(x) {
+    if (!this.#shown.length) return this.#lines ? "No data in this range" : "";
+    const { axis, log } = this.#group.view;
+    const format = formats[this.unit];
+    const [line] = this.#shown;
+    const isComparing = this.#group.runs.size > 0;
+    if (x === null) {
+      const warnings = [
+        this.#shown.some((one) => one.nonfinite.some(Boolean)) && "▼ NaN or Inf",
+        log && this.#shown.some((one) => one.min.some((value) => value !== null && value <= 0)) && "≤ 0 not drawn",
+      ];
+      return [...warnings, !isComparing && format(line.last.at(-1))].filter(Boolean).join(" · ");
+    }
+    if (isComparing) return positionWords(axis, axis === "step" ? Math.round(x) : x);
+    const index = nearest(line.x, x);
+    const [low, high] = [line.min[index], line.max[index]];
+    return `${positionWords(axis, line.x[index])} · ${low === high ? format(low ?? line.last[index]) : `${format(low)} – ${format(high)}`}`;
+  }
+
+  #place({ clientX, clientY }) {
+    const { left, top, width } = this.#frame.over.getBoundingClientRect();
+    return { share: Math.min(Math.max((clientX - left) / width, 0), 1), top: clientY - top };
+  }
+
+  #xAt(share) {
+    const [low, high] = this.#ranges.x;
+    return low + share * (high - low);
+  }
+
+  #onMove({ share, top }) {
+    this.#group.pointAt(this.#xAt(share));
+    this.#band.hidden = this.#dragStart === null;
+    Object.assign(this.#band.style, { left: `${100 * Math.min(share, this.#dragStart)}%`, width: `${100 * Math.abs(share - this.#dragStart)}%` });
+    if (this.#group.runs.size) this.#showTip(share, top);
+  }
+
+  #onLeave() {
+    this.#dragStart = null;
+    this.#band.hidden = this.#tip.hidden = true;
+    this.#group.pointAt(null);
+    this.#group.highlight(null);
+  }
+
+  #endDrag(share) {
+    const start = this.#dragStart;
+    this.#dragStart = null;
+    this.#band.hidden = true;
+    if (start === null || Math.abs(share - start) * this.#frame.over.clientWidth < LEAST_DRAG_PIXELS) return;
+    this.#zoomTo(this.#xAt(Math.min(start, share)), this.#xAt(Math.max(start, share)));
+  }
+
+  #zoomTo(low, high) {
+    const scale = this.#group.view.axis === "step" ? 1 : 1000;
+    this.#group.change({ zoom: [Math.floor(low * scale) / scale, Math.ceil(high * scale) / scale] });
+  }
+
+  #onKey(event) {
+    const [low, high] = this.#ranges.x;
+    const [x, span] = [this.#pointed ?? (low + high) / 2, high - low];
+    const actions = {
+      ArrowLeft: () => this.#group.pointAt(Math.max(low, x - span / 50)),
+      ArrowRight: () => this.#group.pointAt(Math.min(high, x + span / 50)),
+      "+": () => this.#zoomTo(x - span / 4, x + span / 4),
+      "-": () => this.#zoomTo(x - span, x + span),
+      Escape: () => this.#group.change({ zoom: null }),
+    };
+    if (!actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    actions[event.key]();
+  }
+
+  /** The runs nearest to the pointer, highest first. */
+  #showTip(share, top) {
+    const x = this.#xAt(share);
+    const slack = (this.#ranges.x[1] - this.#ranges.x[0]) / 30;
+    const rows = this.#shown
+      .filter((line) => line.x[0] - slack <= x && x <= line.x.at(-1) + slack)
+      .map((line) => ({ line, index: nearest(line.x, x) }))
+      .map(({ line, index }) => ({ run: line.run, value: line.y[index] ?? line.last[index] }))
+      .map((row) => ({ ...row, distance: Math.abs(this.#frame.valToPos(row.value, "y") - top) || 1e9 }))
+      .sort((a, b) => a.distance - b.distance)
+      .slice(0, TIP_ROWS);
+    this.#group.highlight(rows[0]?.distance < 24 ? rows[0].run : null);
+    this.#tip.hidden = !rows.length;
+    this.#tip.classList.toggle("is-left", share > 0.5);
+    this.#tip.replaceChildren(...rows.sort((a, b) => b.value - a.value).map(({ run, value }) => {
+      const row = Object.assign(document.createElement("p"), { className: `run-label${run === this.#group.highlighted ? " is-nearest" : ""}` });
+      row.append(...this.#group.runs.get(run).button.cloneNode(true).childNodes, Object.assign(document.createElement("b"), { textContent: formats.number(value) }));
+      return row;
+    }));
+  }
 }

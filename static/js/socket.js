@@ -9,16 +9,32 @@ const subscriptions = new Map();
 let socket, silenceTimer, lastHeard;
 let retryMs = 250;
 
+/** Returns a function that ends the subscription. A topic's earlier handlers get the new snapshot too. */
 export function subscribe(topic, handler) {
-  const subscription = { handler, cursor: null };
-  subscriptions.set(topic, subscription);
+  const handlers = subscriptions.get(topic)?.handlers ?? new Set();
+  subscriptions.set(topic, { handlers: handlers.add(handler), cursor: null, hasSnapshot: false });
   if (socket) send({ subscribe: topic });
   else connect();
   return () => {
-    if (subscriptions.get(topic) !== subscription) return;
+    if (!handlers.delete(handler) || handlers.size) return;
     subscriptions.delete(topic);
     send({ unsubscribe: topic });
   };
+}
+
+/** Follows a list of topics that may change. */
+export class Following {
+  #ends = new Map();
+
+  constructor(handler) {
+    this.handler = handler;
+  }
+
+  set(text) {
+    const topics = new Set(text?.split(" ").filter(Boolean));
+    for (const [topic, end] of this.#ends) if (!topics.has(topic) && this.#ends.delete(topic)) end();
+    for (const topic of topics) if (!this.#ends.has(topic)) this.#ends.set(topic, subscribe(topic, this.handler));
+  }
 }
 
 function send(message) {
@@ -31,7 +47,7 @@ function connect() {
   socket = new WebSocket(url);
   socket.onopen = () => {
     for (const [topic, subscription] of subscriptions) {
-      subscription.cursor = null;
+      subscription.hasSnapshot = false;
       send({ subscribe: topic });
     }
   };
@@ -69,9 +85,10 @@ function receive(message) {
   expectNews();
   const subscription = subscriptions.get(message.topic);
   if (!subscription) return;
-  if (message.type === "delta" && (subscription.cursor === null || message.cursor <= subscription.cursor)) return;
+  if (message.type === "delta" && (!subscription.hasSnapshot || message.cursor <= subscription.cursor)) return;
+  subscription.hasSnapshot ||= message.type === "snapshot";
   subscription.cursor = message.cursor ?? subscription.cursor;
-  subscription.handler(message);
+  for (const handler of [...subscription.handlers]) handler(message);
 }
 
 /** An element that follows the topic in its `topic` attribute while it is on the page. */

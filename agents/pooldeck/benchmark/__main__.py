@@ -1,16 +1,38 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import os
 import sys
 import time
+from pathlib import Path
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, loop
 from pooldeck.errors import PooldeckError
+from pooldeck.outbox import OUTBOX_VARIABLE, layout
+from pooldeck.outbox.writer import OutboxWriter
 from pooldeck.protocol.units import format_number
-from pooldeck.sdk.channel import TaskChannel
 
 PRINT_SECONDS = 5
+
+
+class Channel:
+    """Does nothing outside a task, or on a full disk: reporting never ends the work."""
+
+    def __init__(self) -> None:
+        folder = os.environ.get(OUTBOX_VARIABLE)
+        self._writer = OutboxWriter(Path(folder)) if folder else None
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        if self._writer:
+            with contextlib.suppress(OSError):
+                self._writer.points(layout.METRICS, step, list(metrics), list(metrics.values()))
+
+    def state(self, **facts: str | float) -> None:
+        if self._writer:
+            with contextlib.suppress(OSError):
+                self._writer.note("facts", facts)
 
 
 def parse_options() -> argparse.Namespace:
@@ -23,7 +45,7 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(options: argparse.Namespace, channel: TaskChannel) -> None:
+def run(options: argparse.Namespace, channel: Channel) -> None:
     if importlib.util.find_spec("torch") is None:
         raise PooldeckError(f"torch is not installed for {sys.executable}. Run `pooldeck install-torch` on the node.")
     print("Loading torch")
@@ -61,7 +83,7 @@ def run(options: argparse.Namespace, channel: TaskChannel) -> None:
 
 
 def main() -> None:
-    channel = TaskChannel()
+    channel = Channel()
     try:
         run(parse_options(), channel)
     except PooldeckError as error:

@@ -1,15 +1,11 @@
-"""`login` and `config`."""
+"""`login`, `config` and `sync`."""
 
-import os
-import sys
 from typing import Annotated
 
 import typer
 
-from pooldeck.cli.common import AsJson, notify, print_json
+from pooldeck.cli.common import AsJson, print_json
 from pooldeck.client import config as saved
-from pooldeck.client.api import Api
-from pooldeck.errors import PooldeckError
 
 
 def login(
@@ -18,21 +14,21 @@ def login(
     as_json: AsJson = False,
 ) -> None:
     """Check a token and save it for later commands."""
-    url = saved.clean_url(url)
-    if token is None and sys.stdin.isatty():
-        notify(f"Make a token at {url}/settings/tokens/ and paste it here.")
-        token = typer.prompt("Token", hide_input=True, err=True)
-    token = (token or sys.stdin.readline()).strip()
-    if not token:
-        raise PooldeckError(f"No token given. Make one at {url}/settings/tokens/ and pass it on stdin.")
-    user = Api(saved.SignIn(url, token)).get("me/")
-    saved.write_sign_in(saved.sign_in_path(), saved.SignIn(url, token))
-    if as_json:
-        print_json(user)
-    else:
-        print(f"Signed in to {url} as {user['username']}.")
-    if os.environ.get("POOLDECK_URL", url).rstrip("/") != url:
-        notify("POOLDECK_URL is set to another server, and overrides this sign-in.")
+    from pooldeck.sdk import commands
+
+    commands.login(url, token, as_json)
+
+
+def sync(
+    project: Annotated[
+        str | None, typer.Option(help="Put runs that are new to the server in this project instead.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Deliver the runs that scripts have left waiting on this machine."""
+    from pooldeck.sdk import commands
+
+    commands.sync(project, as_json)
 
 
 def config(as_json: AsJson = False) -> None:

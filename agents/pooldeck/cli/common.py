@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
@@ -22,10 +21,6 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def connect() -> Api:
     return Api(current_sign_in())
-
-
-def run_path(reference: str) -> str:
-    return f"runs/{quote(reference.strip().lstrip('#') or '0', safe='', errors='replace')}/"
 
 
 def print_json(content: Any) -> None:

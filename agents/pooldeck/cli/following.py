@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from pooldeck.cli.common import FINAL_STATES, notify, run_path
-from pooldeck.client.api import Api, Unreachable
+from pooldeck.cli.common import FINAL_STATES, notify
+from pooldeck.client.api import Api, Unreachable, run_path
+from pooldeck.protocol import limits
 
 WATCHED_TASKS = 256
 Run = dict[str, Any]
@@ -44,8 +45,9 @@ def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> 
             if run["state"] in FINAL_STATES:
                 return
             attempts = [one for task in run["tasks"] for one in task["attempts"] if one["state"] != "ended"]
-            watched = {f"{watch}/attempt/{one['id']}": one for one in attempts[:WATCHED_TASKS] if watch}
-            for message in (messages := news.wait({run_topic, *watched})):
+            watched = {f"card/attempt/{one['id']}": one for one in attempts[:WATCHED_TASKS] if watch == "card"}
+            log_topics = [f"log/{run_topic}"] if watch == "log" else []
+            for message in (messages := news.wait({run_topic, *watched, *log_topics})):
                 if message["topic"] in watched:
                     watched[message["topic"]]["metrics"] |= _latest_metrics(message)
             if any(message["topic"] == run_topic for message in messages):
@@ -60,20 +62,27 @@ def _latest_metrics(message: dict[str, Any]) -> dict[str, Any]:
 class LogPrinter:
     """Prints each line once, in the order in which the server stored them."""
 
-    def __init__(self, api: Api, run: Run, task: str | None = None, as_json: bool = False) -> None:
+    def __init__(self, api: Api, run: Run, as_json: bool = False, **choice: str | None) -> None:
         self._api = api
         self._path = f"{run_path(run['id'])}logs/"
-        self._task = task
+        self._choice = choice
         self._as_json = as_json
-        self._name_tasks = len(run["tasks"]) > 1 and task is None
+        self._name_tasks = len(run["tasks"]) > 1 and not choice.get("task")
         self._cursor = 0
         self._open_lines: list[dict[str, Any]] = []
         self._bar_shown = False
 
+    def skip_to_last(self, count: int) -> None:
+        page: dict[str, Any] = {"cursor": limits.INTEGER, "more": True}
+        while count and page["more"]:
+            page = patiently(self._api, self._path, before=page["cursor"], count=count, **self._choice)
+            count -= len(page["results"])
+        self._cursor = page["cursor"] - 1
+
     def pages(self) -> Iterator[list[dict[str, Any]]]:
         more = True
         while more:
-            page = patiently(self._api, self._path, after=self._cursor, task=self._task)
+            page = patiently(self._api, self._path, after=self._cursor, **self._choice)
             self._cursor, self._open_lines, more = page["cursor"], page["open_lines"], page["more"]
             yield page["results"]
 

@@ -10,10 +10,11 @@ import typer
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES
 from pooldeck.cli import following
-from pooldeck.cli.common import AsJson, Pool, Project, connect, notify, print_json, run_path
+from pooldeck.cli.common import AsJson, Pool, Project, RunReference, connect, notify, print_json
 from pooldeck.cli.following import Run
-from pooldeck.client.api import Api, ApiError
+from pooldeck.client.api import Api, ApiError, run_path
 from pooldeck.protocol.names import clean_name
+from pooldeck.protocol.records import storable
 from pooldeck.protocol.units import counted, parse_bytes
 
 # An agent that was started together with this command needs a moment to join.
@@ -36,7 +37,7 @@ def submit(
 
     The upload honours .gitignore and holds up to 200 MB.
     """
-    api, project, code = connect(), clean_name(project, "project"), None
+    api, project, code, git = connect(), clean_name(project, "project"), None, None
     memory_bytes = parse_bytes(memory) if memory else None
     if not no_upload:
         from pooldeck.cli import code_archive
@@ -45,7 +46,8 @@ def submit(
             # A misspelt pool should not cost an upload.
             api.get(f"pools/{clean_name(pool, 'pool')}/")
         code, file_count = code_archive.upload(api, project, Path.cwd())
-    request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code}
+        git = _git_state()
+    request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code, "git": git}
     run = api.post("jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request)
     if not as_json:
         uploaded = "" if no_upload else f" with {counted(file_count, 'file')}"
@@ -54,6 +56,32 @@ def submit(
         conclude(_wait_for_command(api, run, as_json), as_json)
     elif as_json:
         print_json(run)
+
+
+def _git_state() -> dict[str, Any] | None:
+    """The upload holds no repository, so the task could not tell."""
+    from pooldeck.sdk import provenance, secrets
+
+    secrets.learn_environment()
+    git = provenance.git(Path.cwd())
+    return {**vars(git), "diff": storable(git.diff)} if git else None
+
+
+def rerun(
+    run: RunReference,
+    pool: Annotated[str | None, typer.Option(help="Default: the same.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a pool's run again, with the code and settings that it had."""
+    api = connect()
+    new = api.post(f"{run_path(run)}rerun/", id=str(uuid.uuid4()), pool=pool)
+    if not as_json:
+        print(f"Run {new['number']} submitted to pool {new['pool']}: {new['url']}", flush=True)
+    if wait:
+        conclude(_wait_for_command(api, new, as_json), as_json)
+    elif as_json:
+        print_json(new)
 
 
 def _wait_for_command(api: Api, run: Run, as_json: bool) -> Run:

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from pooldeck import __version__
-from pooldeck.cli import access, launching, node, reports, server
+from pooldeck.cli import access, files, finding, launching, node, reports, server
 from pooldeck.errors import exit_with_one_line
 
 app = typer.Typer(
@@ -25,14 +25,17 @@ def _print_version(asked: bool) -> None:
 def pooldeck(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Run experiments on compute pools and watch each task live. Start with `pooldeck demo`."""
+    """Track experiments, run them on compute pools, and watch each task live. Start with `pooldeck demo`."""
 
 
 for command in (server.demo, server.up, access.login, access.config, node.agent, launching.benchmark):
     app.command()(command)
 # What follows the program's name belongs to the program.
 app.command(context_settings={"allow_interspersed_args": False})(launching.submit)
-for report in (reports.runs, reports.show, reports.logs, reports.cancel, reports.pools, node.install_torch):
+for report in (
+    *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
+    *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, node.install_torch),
+):
     app.command()(report)
 
 

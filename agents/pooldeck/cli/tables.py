@@ -1,5 +1,6 @@
 """The API's shapes as terminal tables. Cells are Text, so that users' words are never read as markup."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
@@ -10,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pooldeck.cli.common import inert
+from pooldeck.protocol.params import flattened
 from pooldeck.protocol.units import format_bytes, format_command, format_duration, format_number
 
 Shape = dict[str, Any]
@@ -23,6 +25,8 @@ STATE_STYLES = {
 _RIGHT_ALIGNED = {
     "Run",
     "Duration",
+    "Step",
+    "Size",
     "Last",
     "Min",
     "Max",
@@ -42,7 +46,9 @@ def console() -> Console:
 def _table(headings: list[str], rows: Iterable[list[Any]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
     for heading in headings:
-        table.add_column(heading, justify="right" if heading in _RIGHT_ALIGNED else "left", overflow="fold")
+        table.add_column(
+            Text(inert(heading)), justify="right" if heading in _RIGHT_ALIGNED else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text | ProgressBar) else Text(_words(cell)) for cell in row))
     return table
@@ -66,42 +72,67 @@ def _local_time(timestamp: str) -> str:
     return f"{datetime.fromisoformat(timestamp).astimezone():%Y-%m-%d %H:%M}"
 
 
-def runs(items: list[Shape]) -> Table:
-    return _table(
-        ["Run", "Flow", "State", "Pool", "Owner", "Created", "Duration"],
-        (
-            [
-                r["number"],
-                r["flow"],
-                _state(r),
-                r["pool"],
-                r["owner"],
-                _local_time(r["created_at"]),
-                _duration(r),
-            ]
-            for r in items
-        ),
+def runs(items: list[Shape], columns: list[str]) -> Table:
+    usual = ["Run", "Flow", "Name", "State", "Pool", "Owner", "Created", "Duration", "Tags"]
+    extra = [name for name in columns if name.capitalize() not in (*usual, "Number", "Tag")]
+    rows = [
+        [
+            *(r["number"], r["flow"], r["name"], _state(r), r["pool"], r["owner"], _local_time(r["created_at"])),
+            *(_duration(r), ", ".join(r["tags"]), *(_column(r, name) for name in extra)),
+        ]
+        for r in items
+    ]
+    # Names, pools and tags take no room unless some run has one.
+    used = [place for place in range(len(rows[0])) if place >= len(usual) or any(row[place] for row in rows)]
+    return _table([[*usual, *extra][place] for place in used], ([row[place] for place in used] for row in rows))
+
+
+def _column(run: Shape, name: str) -> Any:
+    if found := re.fullmatch(r"(last|min|max|mean|count)\((.+)\)", name, re.IGNORECASE):
+        return run["summary"].get(found[2].removeprefix("metrics."), {}).get(found[1].lower())
+    fields = {key: run[key] for key in ("kind", "project", "notes")} | {"disk": format_bytes(run["size_bytes"])}
+    fields |= {key: run[f"{key}_at"] and _local_time(run[f"{key}_at"]) for key in ("started", "ended")}
+    metrics = {key: summary["last"] for key, summary in run["summary"].items()}
+    # A parameter is shown as it was given, never rounded.
+    params = {key: str(value) for key, value in flattened(run["params"])}
+    source, _, rest = name.partition(".")
+    return {"params": params, "metrics": metrics}.get(source, {}).get(rest, (metrics | params | fields).get(name))
+
+
+def groups(items: list[Shape], key: str) -> Table:
+    headings = [key, "Count", *(f"mean of {name}" for name in items[0]["means"])]
+    return _table(headings, ([group["value"], group["count"], *group["means"].values()] for group in items))
+
+
+def artifacts(items: list[Shape]) -> Table:
+    rows = (
+        [a["name"], a["kind"], a["step"], format_bytes(a["size_bytes"]), _local_time(a["logged_at"])] for a in items
     )
+    return _table(["Name", "Kind", "Step", "Size", "Logged"], rows)
 
 
 def run_details(run: Shape) -> Group:
     facts = {
         "Run": f"{run['number']} of {run['flow']}, in project {run['project']}",
+        "Name": run["name"],
         "State": _state(run),
         "Cause": run["cause"],
         "Waiting": run["waiting_reason"],
         "Command": format_command(run["command"]),
-        "Parameters": ", ".join(f"{name}={value}" for name, value in run["params"].items()),
+        "Parameters": ", ".join(f"{name}={value}" for name, value in flattened(run["params"])),
+        "Tags": ", ".join(run["tags"]),
+        "Notes": run["notes"],
         "Owner": run["owner"],
         "Pool": run["pool"],
         "Duration": _duration(run),
         "GPU-hours": run["gpu_hours"],
+        "Size": format_bytes(run["size_bytes"]),
         "Link": run["url"],
     }
     parts: list[RenderableType] = [
         _table(["", ""], ([Text(name, "dim"), value] for name, value in facts.items() if value)),
         "",
-        _table(["Task", "State", "Node", "GPUs", "Exit", "Duration"], map(_task_row, run["tasks"])),
+        _table(["Task", "State", "Machine", "GPUs", "Exit", "Duration"], map(_task_row, run["tasks"])),
     ]
     if run["summary"]:
         columns = ["last", "min", "max", "mean", "count"]
@@ -118,7 +149,7 @@ def _task_row(task: Shape) -> list[Any]:
     attempt = _latest_attempt(task)
     gpus = ", ".join(f"{gpu['index']} ({gpu['model']})" for gpu in attempt["gpus"])
     exit_status = attempt.get("signal") or attempt.get("exit_code")
-    return [task["name"], _state(task), attempt["node"], gpus, exit_status, _duration(task)]
+    return [task["name"], _state(task), attempt["node"] or attempt.get("host"), gpus, exit_status, _duration(task)]
 
 
 def benchmark(run: Shape) -> Table:

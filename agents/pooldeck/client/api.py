@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import http.client
+import itertools
 import json
 import shutil
 import socket
@@ -8,13 +9,16 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from typing import IO, Any, Iterator
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from pooldeck.client.config import SignIn, is_loopback
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.records import Malformed, parse_object
 
 TIMEOUT_SECONDS = 60
+# After an upload's last byte, the server is silent while it checks and stores the file, at least this fast.
+STORED_BYTES_PER_SECOND = 2_000_000
+PAGE_SIZE = 500
 _GATEWAY_ERRORS = (502, 503, 504)
 
 
@@ -27,6 +31,15 @@ class ApiError(PooldeckError):
         super().__init__(message)
         self.status = status
         self.code = code
+
+
+def with_query(path: str, **query: Any) -> str:
+    given = {key: value for key, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}"
+
+
+def run_path(reference: object) -> str:
+    return f"runs/{quote(str(reference).strip().lstrip('#') or '0', safe='', errors='replace')}/"
 
 
 class Api:
@@ -53,8 +66,17 @@ class Api:
         }
 
     def get(self, path: str, **query: Any) -> dict[str, Any]:
-        given = {key: value for key, value in query.items() if value is not None}
-        return self._json(self._request("GET", f"{path}?{urlencode(given)}"))
+        return self._json(self._request("GET", with_query(path, **query)))
+
+    def collect(self, path: str, limit: int | None = None, **query: Any) -> dict[str, Any]:
+        """Several pages as one, in a page's shape."""
+        results: list[dict[str, Any]] = []
+        for number in itertools.count(1):
+            page = self.get(path, page=number, page_size=min(limit or PAGE_SIZE, PAGE_SIZE), **query)
+            results += page["results"]
+            if not page["next"] or (limit and len(results) >= limit):
+                break
+        return {**page, "previous": None, "results": results[:limit]}
 
     def post(self, path: str, **content: Any) -> dict[str, Any]:
         given = {key: value for key, value in content.items() if value is not None}
@@ -62,11 +84,11 @@ class Api:
         request.add_header("Content-Type", "application/json")
         return self._json(request)
 
-    def upload(self, path: str, file: IO[bytes], size_bytes: int) -> dict[str, Any]:
+    def upload(self, path: str, file: bytes | IO[bytes], size_bytes: int) -> dict[str, Any]:
         request = self._request("PUT", path, file)
         request.add_header("Content-Type", "application/octet-stream")
         request.add_header("Content-Length", str(size_bytes))
-        return self._json(request)
+        return self._json(request, TIMEOUT_SECONDS + size_bytes / STORED_BYTES_PER_SECOND)
 
     def download(self, path: str, file: IO[bytes]) -> None:
         with self._open(self._request("GET", path)) as response:
@@ -79,8 +101,8 @@ class Api:
         request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         return request
 
-    def _json(self, request: urllib.request.Request) -> dict[str, Any]:
-        with self._open(request) as response:
+    def _json(self, request: urllib.request.Request, timeout_seconds: float = TIMEOUT_SECONDS) -> dict[str, Any]:
+        with self._open(request, timeout_seconds) as response:
             body = response.read()
         try:
             return parse_object(body)
@@ -88,9 +110,11 @@ class Api:
             raise PooldeckError(f"{self.url} does not answer like a Pooldeck server. Check the address.") from None
 
     @contextmanager
-    def _open(self, request: urllib.request.Request) -> Iterator[http.client.HTTPResponse]:
+    def _open(
+        self, request: urllib.request.Request, timeout_seconds: float = TIMEOUT_SECONDS
+    ) -> Iterator[http.client.HTTPResponse]:
         try:
-            with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+            with self._opener.open(request, timeout=timeout_seconds) as response:
                 yield response
         except urllib.error.HTTPError as error:
             raise self._explain(error) from None

@@ -161,13 +161,18 @@ def occupation(device: Device, reading: GpuReading) -> str:
     The driver's process ids are only counted: in a container they belong to another namespace.
     """
     drawing = _process_ids(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device)
-    computing = len(_process_ids(pynvml.nvmlDeviceGetComputeRunningProcesses, device) - drawing)
+    computing = len(computing_pids(device) - drawing)
     desktop_bytes = (device.info.memory_bytes or 0) * DESKTOP_MEMORY_SHARE if drawing else 0
     used_bytes = reading.memory_used_bytes or 0
     if not computing and used_bytes <= max(IDLE_MEMORY_BYTES, desktop_bytes):
         return ""
     processes = f"{computing} process{'' if computing == 1 else 'es'}" if computing else ""
     return ", ".join(filter(None, [processes, format_bytes(used_bytes) if used_bytes else ""]))
+
+
+def computing_pids(device: Device) -> set[int]:
+    """In the host's namespace, which in a container is not ours."""
+    return _process_ids(pynvml.nvmlDeviceGetComputeRunningProcesses, device)
 
 
 def _process_ids(query: Callable[..., Any], device: Device) -> set[int]:

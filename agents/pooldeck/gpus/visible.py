@@ -7,15 +7,20 @@ from pooldeck.gpus.nvml import Device, Survey
 
 def restrict(devices: list[Device], variable: str | None) -> list[Device]:
     """Keep the devices that the variable names. As in CUDA, the first invalid entry ends the list."""
+    named = {device.info.uuid for device in in_cuda_order(devices, variable)}
+    return [device for device in devices if device.info.uuid in named]
+
+
+def in_cuda_order(devices: list[Device], variable: str | None) -> list[Device]:
     if variable is None:
         return devices
-    named: set[str] = set()
+    named: dict[str, Device] = {}
     for entry in variable.split(","):
         matches = _named_by(entry.strip().strip("\"'").lower(), devices)
         if not matches:
             break
-        named.update(device.info.uuid for device in matches)
-    return [device for device in devices if device.info.uuid in named]
+        named.update({device.info.uuid: device for device in matches})
+    return list(named.values())
 
 
 def _named_by(entry: str, devices: list[Device]) -> list[Device]:

@@ -9,7 +9,7 @@ import json
 import struct
 from array import array
 from dataclasses import dataclass, field
-from typing import Container, Dict, List, Optional, Tuple, Union
+from typing import Any, Dict, List, Optional, Tuple, Union
 
 from pooldeck.protocol import VERSION, limits
 from pooldeck.protocol.records import Malformed, load, parse_object, storable
@@ -91,13 +91,15 @@ class Batch:
     # By stream, the text after the last newline, such as a progress bar. It replaces the one before.
     open_lines: Dict[str, str] = field(default_factory=dict)
     facts: Facts = field(default_factory=dict)
+    # Each is read as a `tracking.Description` by itself, so that a bad one costs no other record.
+    descriptions: List[Dict[str, Any]] = field(default_factory=list)
     dropped: int = 0
     started: Optional[Started] = None
     ended: Optional[Ended] = None
 
     def record_count(self) -> int:
         columns = (*self.metrics.values(), *self.readings.values())
-        return len(self.lines.texts) + sum(len(column.values) for column in columns)
+        return len(self.lines.texts) + len(self.descriptions) + sum(len(column.values) for column in columns)
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class _Header:
     lines: int = 0
     open_lines: Dict[str, str] = field(default_factory=dict)
     facts: Facts = field(default_factory=dict)
+    descriptions: List[Dict[str, Any]] = field(default_factory=list)
     dropped: int = 0
     started: Optional[Started] = None
     ended: Optional[Ended] = None
@@ -121,12 +124,14 @@ def encode(batch: Batch) -> bytes:
         len(batch.lines.texts),
         batch.open_lines,
         batch.facts,
+        batch.descriptions,
         batch.dropped,
         batch.started,
         batch.ended,
     )
     present = {key: value for key, value in vars(header).items() if value}
-    head = json.dumps(present, separators=(",", ":"), default=dataclasses.asdict).encode()
+    text = json.dumps(present, separators=(",", ":"), ensure_ascii=False, default=dataclasses.asdict)
+    head = text.encode(errors="surrogatepass")
     parts = [_HEADER_LENGTH.pack(len(head)), head]
     for column in (*batch.metrics.values(), *batch.readings.values()):
         parts += [column.steps.tobytes(), column.times_ms.tobytes(), column.values.tobytes()]
@@ -155,19 +160,11 @@ def decode(body: bytes) -> Batch:
         lines,
         header.open_lines,
         header.facts,
+        header.descriptions,
         header.dropped,
         header.started,
         header.ended,
     )
-
-
-def decode_stored(body: bytes, only: Optional[Container[str]] = None) -> Batch:
-    """Read the points and lines of a body that was checked before; `only` picks series by name."""
-    head, arrays = _split(body)
-    header = json.loads(head)
-    metrics, arrays = _take_columns(header.get("metrics", {}), arrays, only)
-    readings, arrays = _take_columns(header.get("readings", {}), arrays, only)
-    return Batch(metrics, readings, _take_lines(header.get("lines", 0), arrays))
 
 
 def _split(body: bytes) -> Tuple[bytes, memoryview]:
@@ -201,17 +198,14 @@ def _check_range(numbers: "array[int]", lowest: int, highest: int, what: str) ->
         raise Malformed(f"a {what} is out of range")
 
 
-def _take_columns(
-    counts: Dict[str, int], arrays: memoryview, only: Optional[Container[str]] = None
-) -> Tuple[Dict[str, Column], memoryview]:
+def _take_columns(counts: Dict[str, int], arrays: memoryview) -> Tuple[Dict[str, Column], memoryview]:
     columns, start = {}, 0
     for name, count in counts.items():
         size = count * 8
-        if only is None or name in only:
-            columns[name] = column = Column()
-            column.steps.frombytes(arrays[start : start + size])
-            column.times_ms.frombytes(arrays[start + size : start + 2 * size])
-            column.values.frombytes(arrays[start + 2 * size : start + 3 * size])
+        columns[name] = column = Column()
+        column.steps.frombytes(arrays[start : start + size])
+        column.times_ms.frombytes(arrays[start + size : start + 2 * size])
+        column.values.frombytes(arrays[start + 2 * size : start + 3 * size])
         start += 3 * size
     return columns, arrays[start:]
 

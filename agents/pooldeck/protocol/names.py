@@ -1,11 +1,13 @@
-"""Names of projects, pools and nodes, which stand in URLs, commands and paths."""
+"""Names of projects, pools and nodes, which stand in URLs, commands and paths; and names of files."""
 
 import re
 
 from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits
 
 NAME_CHARS = 63
 NAME_PATTERN = r"[a-z0-9][a-z0-9._-]*"
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def clean_name(text: str, kind: str) -> str:
@@ -14,5 +16,20 @@ def clean_name(text: str, kind: str) -> str:
         raise PooldeckError(
             f"{text[:80]!r} is no {kind} name. Use up to {NAME_CHARS} letters, digits, dots, dashes and "
             "underscores, starting with a letter or digit."
+        )
+    return name
+
+
+def one_line(text: str) -> str:
+    """For a title or a tag: control characters become spaces."""
+    return _CONTROLS.sub(" ", text).strip()
+
+
+def check_file_name(name: str) -> str:
+    """A run's files are named like relative paths, so that a download stays in its folder."""
+    if len(name) > limits.FILE_NAME_CHARS or _CONTROLS.search(name) or {"", ".", ".."} & set(name.split("/")):
+        raise PooldeckError(
+            f"{name[:80]!r} is no name for a file. Use a relative path without '..', "
+            f"of up to {limits.FILE_NAME_CHARS:,} characters."
         )
     return name

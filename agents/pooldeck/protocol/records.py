@@ -42,6 +42,8 @@ def load(kind: Type[T], value: Any) -> T:
 
 
 def _load(kind: Any, value: Any, where: str) -> Any:
+    if kind is Any:
+        return value
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Union:
         return _load_any_of(arguments, value, where)

@@ -1,1 +1,1 @@
-"""What code inside a task uses to report."""
+"""What a script uses to track its run."""

@@ -38,8 +38,10 @@ def send(processes: list[Process], signal_number: int) -> None:
 
 
 class ProcessTree:
-    def __init__(self, launcher_pid: int) -> None:
+    def __init__(self, launcher_pid: int, adopts: bool = True) -> None:
+        """Without `adopts`, this process only watches: the tree is the launcher and what is still below it."""
         self._launcher_pid = launcher_pid
+        self._adopts = adopts
         self._strangers: set[int] = set()
 
     def members(self) -> list[Process]:
@@ -58,14 +60,19 @@ class ProcessTree:
         children = defaultdict(list)
         for process in table:
             children[process.parent].append(process)
-        # Without adoption, the launcher's process group is the only trace of an orphan.
-        unvisited = children[os.getpid()] if _LINUX else [p for p in table if p.group == self._launcher_pid]
+        if not self._adopts:
+            unvisited = [p for p in table if p.pid == self._launcher_pid]
+        elif _LINUX:
+            unvisited = children[os.getpid()]
+        else:
+            # Without adoption, the launcher's process group is the only trace of an orphan.
+            unvisited = [p for p in table if p.group == self._launcher_pid]
         found = {}
         while unvisited:
             process = unvisited.pop()
             found[process.pid] = process
             unvisited += children.pop(process.pid, [])
-        return list(found.values())
+        return [process for process in found.values() if process.pid != os.getpid()]
 
 
 def _all_pids() -> set[int]:

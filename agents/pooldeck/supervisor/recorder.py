@@ -8,8 +8,9 @@ import math
 import os
 import time
 
+from pooldeck.outbox.layout import now_us
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import STREAMS, Batch, Column, Ended, Facts, Started, encode
+from pooldeck.protocol.batch import STREAMS, Batch, Column, Ended, Started, encode
 from pooldeck.supervisor import spool
 from pooldeck.supervisor.folder import AttemptFolder
 
@@ -27,7 +28,7 @@ class Recorder:
         self._folder = folder
         self._spool = spool.SpoolWriter(folder.path)
         self._doorbell = folder.open_doorbell()
-        self._origin = time.monotonic()
+        self.origin_us = now_us()
         self._batch = Batch()
         self._batch_bytes = 0
         self._spooled_bytes = 0
@@ -37,22 +38,24 @@ class Recorder:
 
     @property
     def elapsed_seconds(self) -> float:
-        return time.monotonic() - self._origin
+        return (now_us() - self.origin_us) / 1e6
 
     def start(self, started: Started) -> None:
-        self._origin = time.monotonic()
+        self.origin_us = now_us()
         self._batch.started = started
         self.flush()
 
-    def add_metrics(self, step: int, values: dict[str, float]) -> None:
-        self._add_points(self._batch.metrics, step, values)
+    def add_batch(self, batch: Batch) -> None:
+        """From the task. It goes by itself, so that its rejection would not take the output along."""
+        if not self._store(batch):
+            self._batch.facts.update(batch.facts)
+            self.count_dropped(batch.dropped + batch.record_count())
 
     def add_readings(self, step: int, values: dict[str, float]) -> None:
-        self._add_points(self._batch.readings, step, values)
-
-    def add_facts(self, facts: Facts) -> None:
-        self._batch.facts = facts
-        self._grew(0)
+        time_ms = int(self.elapsed_seconds * 1000)
+        for name, value in values.items():
+            self._batch.readings.setdefault(name, Column()).append(step, time_ms, value)
+        self._grew(24 * len(values))
 
     def add_lines(self, stream: str, texts: list[str]) -> None:
         if self._log_chars > LOG_CHARS:
@@ -77,8 +80,7 @@ class Recorder:
     def flush(self) -> None:
         batch, self._batch, self._batch_bytes = self._batch, Batch(), 0
         self._flushed_at, self.flush_due = time.monotonic(), math.inf
-        body = encode(batch)
-        if not (self._has_room(len(body)) and self._append(body)):
+        if batch != Batch() and not self._store(batch):
             # The task must not stall. Its points and lines are counted; its state waits for room.
             self._batch = Batch(open_lines=batch.open_lines, facts=batch.facts, started=batch.started)
             self.count_dropped(batch.dropped + batch.record_count())
@@ -90,14 +92,9 @@ class Recorder:
         while not self._append(encode(self._batch), final=True) and self._folder.path.exists():
             time.sleep(1)
 
-    def _add_points(self, columns: dict[str, Column], step: int, values: dict[str, float]) -> None:
-        time_ms, size = int(self.elapsed_seconds * 1000), 24 * len(values)
-        for name, value in values.items():
-            if name not in columns:
-                columns[name] = Column()
-                size += len(name)
-            columns[name].append(step, time_ms, value)
-        self._grew(size)
+    def _store(self, batch: Batch) -> bool:
+        body = encode(batch)
+        return self._has_room(len(body)) and self._append(body)
 
     def _grew(self, size: int, wait_seconds: float = FLUSH_SECONDS) -> None:
         self._batch_bytes += size

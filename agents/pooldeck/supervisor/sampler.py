@@ -13,8 +13,7 @@ INTERVAL_SECONDS = 1.0
 Readings = Dict[str, float]
 
 
-def start(tree: ProcessTree, gpu_uuids: list[str], deliver: Callable[[int, Readings], None]) -> None:
-    sources = [_process_readings(tree), *([_gpu_readings(gpu_uuids)] if gpu_uuids else [])]
+def start(sources: list[Iterator[Readings]], deliver: Callable[[int, Readings], None]) -> None:
     origin = time.monotonic()
     for source in sources:
         threading.Thread(target=_repeat, args=(source, origin, deliver), daemon=True).start()
@@ -28,8 +27,8 @@ def _repeat(source: Iterator[Readings], origin: float, deliver: Callable[[int, R
         time.sleep(max(0.0, origin + (tick + 1) * INTERVAL_SECONDS - time.monotonic()))
 
 
-def _process_readings(tree: ProcessTree) -> Iterator[Readings]:
-    last_time, last_cpu_seconds = time.monotonic(), 0.0
+def process_readings(tree: ProcessTree, cpu_seconds_before: float = 0.0) -> Iterator[Readings]:
+    last_time, last_cpu_seconds = time.monotonic(), cpu_seconds_before
     yield {}  # A rate needs an interval.
     while True:
         members, now, own = tree.sample_members(), time.monotonic(), os.times()
@@ -40,7 +39,7 @@ def _process_readings(tree: ProcessTree) -> Iterator[Readings]:
         yield ({"cpu_percent": round(cpu_percent, 1), "memory_used_bytes": memory_bytes} if memory_bytes else {})
 
 
-def _gpu_readings(uuids: list[str]) -> Iterator[Readings]:
+def gpu_readings(uuids: list[str]) -> Iterator[Readings]:
     # Imported here, so that a task neither waits for it nor pays for it without a GPU.
     from pooldeck.gpus import nvml
 

@@ -13,11 +13,11 @@ import time
 from collections import deque
 from typing import IO
 
+from pooldeck.outbox import OUTBOX_VARIABLE
 from pooldeck.protocol.batch import Ended, Started
-from pooldeck.sdk.channel import SOCKET_VARIABLE
 from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor.collector import Collector
 from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
-from pooldeck.supervisor.inbox import Inbox
 from pooldeck.supervisor.launch import Account, Launch
 from pooldeck.supervisor.lines import LineAssembler
 from pooldeck.supervisor.recorder import Recorder
@@ -33,7 +33,7 @@ class Supervisor:
         self._launch = launch
         self._selector = selectors.DefaultSelector()
         self._recorder = Recorder(folder)
-        self._inbox = Inbox(self._selector, self._recorder, self._launch.account)
+        self._collector = Collector(launch, self._recorder)
         self._assemblers = {"stdout": LineAssembler(), "stderr": LineAssembler()}
         self._stderr_tail: deque[str] = deque(maxlen=outcome.TAIL_LINES)
         self._samples: deque[tuple[int, sampler.Readings]] = deque(maxlen=1000)
@@ -48,10 +48,17 @@ class Supervisor:
     def run(self) -> None:
         self._listen_for_signals()
         self._folder.write_pid()
-        try:
-            ended = self._run_task()
-        finally:
-            self._inbox.close()
+        ended = self._run_task()
+        deadline = math.inf
+
+        def gives_up() -> bool:
+            """Once asked to stop, the files get one more grace period."""
+            nonlocal deadline
+            if self._stop_signals:
+                deadline = min(deadline, time.monotonic() + self._launch.grace_seconds)
+            return time.monotonic() > deadline
+
+        self._collector.finish(gives_up)
         self._recorder.end(ended)
 
     def _listen_for_signals(self) -> None:
@@ -72,7 +79,7 @@ class Supervisor:
             launcher = subprocess.Popen(
                 launch.command,
                 cwd=launch.work_dir,
-                env={**launch.env, SOCKET_VARIABLE: self._inbox.path},
+                env={**launch.env, OUTBOX_VARIABLE: str(self._collector.folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -86,7 +93,8 @@ class Supervisor:
             assert pipe is not None
             self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe))
         tree = processes.ProcessTree(launcher.pid)
-        sampler.start(tree, launch.gpus, self._on_sample)
+        gpu_sources = [sampler.gpu_readings(launch.gpus)] if launch.gpus else []
+        sampler.start([sampler.process_readings(tree), *gpu_sources], self._on_sample)
 
         self._follow(launcher.pid, tree)
         self._drain()
@@ -97,7 +105,7 @@ class Supervisor:
             shut_down=self._interrupted,
             memory_ran_out=outcome.oom_kills() > self._oom_kills[0],
             stderr=self._stderr_tail,
-            reported_failure=str(self._inbox.facts.get("failure") or ""),
+            reported_failure=str(self._collector.facts.get("failure") or ""),
         )
 
     def _follow(self, launcher_pid: int, tree: processes.ProcessTree) -> None:
@@ -115,7 +123,9 @@ class Supervisor:
                 next_sweep = now + SWEEP_SECONDS
             if now >= self._recorder.flush_due:
                 self._recorder.flush()
-            self._serve(min(1.0, min(next_sweep, self._recorder.flush_due) - now))
+            if now >= self._collector.due:
+                self._collector.collect()
+            self._serve(min(next_sweep, self._recorder.flush_due, self._collector.due) - now)
 
     def _serve(self, timeout_seconds: float) -> bool:
         ready = self._selector.select(timeout_seconds)
@@ -146,6 +156,8 @@ class Supervisor:
         # Bounded, in case a process outside the task was handed one of its pipes.
         deadline = time.monotonic() + LEFTOVER_SECONDS
         while self._serve(0) and time.monotonic() < deadline:
+            pass
+        while self._collector.collect():
             pass
         for stream, assembler in self._assemblers.items():
             self._record_lines(stream, assembler.finish())

@@ -1,10 +1,15 @@
 """What the API's views and serializers share."""
 
+import io
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 from django.conf import settings
+from django.core.handlers.asgi import ASGIRequest
 from django.db.models import QuerySet
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -14,6 +19,19 @@ from pooldeck_server.api.authentication import caller_of
 
 # Names may hold dots, which DRF's default pattern refuses.
 NAME_IN_URL = "[^/]+"
+RUN_ID = OpenApiParameter("id", str, OpenApiParameter.PATH, description="The run's id or number.")
+BINARY = {(200, "application/octet-stream"): OpenApiTypes.BINARY}
+
+
+def one_of(choices: tuple[str, ...]) -> dict[str, Any]:
+    return {"invalid_choice": f"Use one of {', '.join(choices)}."}
+
+
+class FiniteField(serializers.FloatField):
+    def to_internal_value(self, data: Any) -> float:
+        if not math.isfinite(number := super().to_internal_value(data)):
+            self.fail("invalid")
+        return number
 
 
 class Input(serializers.Serializer):
@@ -31,6 +49,11 @@ class Input(serializers.Serializer):
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
 
+    @classmethod
+    def read_own(cls, query: Mapping[str, Any]) -> dict[str, Any]:
+        """From a query that also holds a filter."""
+        return cls.read({name: query[name] for name in cls._declared_fields if name in query})
+
 
 class CallerViewSet(viewsets.GenericViewSet):
     @property
@@ -43,3 +66,9 @@ class CallerViewSet(viewsets.GenericViewSet):
 
 def absolute_url(request: Request, path: str) -> str:
     return settings.PUBLIC_URL + path if settings.PUBLIC_URL else request.build_absolute_uri(path)
+
+
+def body_of(request: Request) -> IO[bytes]:
+    """Under ASGI, the file into which Django has spooled it, which saves a copy of a large upload."""
+    body = request._request._stream
+    return body if isinstance(request._request, ASGIRequest) else io.BytesIO(body.read())

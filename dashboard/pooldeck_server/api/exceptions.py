@@ -11,9 +11,12 @@ from rest_framework.views import exception_handler
 
 from pooldeck.errors import PooldeckError
 from pooldeck_server.errors import Refused, status_of
+from pooldeck_server.search.expression import BadFilter
 
 
 def handle(error: Exception, context: dict[str, Any]) -> Response | None:
+    if isinstance(error, BadFilter):
+        return Response({"detail": str(error), "code": error.code, "position": error.position}, error.status)
     if isinstance(error, PooldeckError):
         return _answer(status_of(error), getattr(error, "code", Refused.code), str(error))
     if isinstance(error, RecursionError):

@@ -1,84 +1,160 @@
-"""Runs, flows, and the requests that start runs."""
+"""Finding, reading and changing runs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from django.db.models import QuerySet, prefetch_related_objects
-from drf_spectacular.utils import OpenApiParameter, extend_schema
+from django.http import StreamingHttpResponse
+from django.utils import timezone
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
 from rest_framework import mixins
 from rest_framework.decorators import action, api_view
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.utils.encoders import JSONEncoder
 
 from pooldeck_server.api.authentication import caller_of
-from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet
+from pooldeck_server.api.base import NAME_IN_URL, RUN_ID, CallerViewSet
 from pooldeck_server.api.shapes import runs as shapes
-from pooldeck_server.api.shapes import telemetry as telemetry_shapes
+from pooldeck_server.api.shapes import search as search_shapes
+from pooldeck_server.api.streaming import text_download
 from pooldeck_server.database import consistent_read
-from pooldeck_server.errors import Refused
-from pooldeck_server.runs import actions, selectors
-from pooldeck_server.runs.filters import RunFilter
-from pooldeck_server.runs.models import Flow, Job, Run
-from pooldeck_server.scheduling.admission import CommandRequest, submit_command
-from pooldeck_server.scheduling.benchmark import BenchmarkRequest, submit_benchmark
-from pooldeck_server.telemetry import logs, series
+from pooldeck_server.runs import actions, descriptions, selectors
+from pooldeck_server.runs.models import Flow, Run
+from pooldeck_server.search import export, keys, table
+from pooldeck_server.search.filters import RunFilter, Search
 from pooldeck_server.telemetry import selectors as telemetry
+from pooldeck_server.upkeep import bulk, deletion
 
-RUN_ID = OpenApiParameter("id", str, OpenApiParameter.PATH, description="The run's id or number.")
+# In a list, so that one run with 50,000 metrics does not slow every page.
+LISTED_METRICS = 200
 
 
 @consistent_read()
-def _detailed(request: Request, reference: object, status: int = 200) -> Response:
-    run = selectors.run(caller_of(request), str(reference))
-    lookups = ("tasks__job", "tasks__attempts__node", "tasks__attempts__gpus")
-    prefetch_related_objects([run], *lookups, telemetry.card_metrics("tasks__attempts__stream"))
-    return Response(shapes.RunDetailSerializer(run, context={"request": request}).data, status)
+def detailed(request: Request, reference: object, status: int = 200) -> Response:
+    run = selectors.one_of(table.with_sizes(caller_of(request)), str(reference))
+    prefetch_related_objects([run], "tasks__job", *(f"tasks__attempts__{name}" for name in ("node", "gpus", "stream")))
+    context = {"request": request, "summaries": telemetry.summaries([run])}
+    return Response(shapes.RunDetailSerializer(run, context=context).data, status)
 
 
-class RunViewSet(mixins.ListModelMixin, CallerViewSet):
+def _shaped(request: Request, runs: Sequence[Run], columns: Sequence[keys.Key], most: int | None) -> list[Any]:
+    names = [key.name for key in columns if key.source in (keys.METRICS, keys.EITHER)] if columns else None
+    context = {"request": request, "summaries": telemetry.summaries(runs, names, most)}
+    return list(shapes.RunSerializer(runs, many=True, context=context).data)
+
+
+def _columns(request: Request) -> list[keys.Key]:
+    return table.columns_named(request.query_params.getlist("column"))
+
+
+class RunViewSet(CallerViewSet):
     queryset = Run.objects.none()
     serializer_class = shapes.RunSerializer
     filterset_class = RunFilter
     lookup_url_kwarg = "id"
     lookup_value_regex = NAME_IN_URL
 
-    def get_queryset(self) -> QuerySet[Run]:
-        return selectors.runs(self.caller).prefetch_related("summaries")
+    @extend_schema(parameters=[search_shapes.COLUMNS])
+    @consistent_read()
+    def list(self, request: Request) -> Response:
+        """`warnings`, if present, names what the filter or the sort may have misspelt."""
+        search, columns = Search(self.caller, request.query_params), _columns(request)
+        runs = table.loaded(self.caller, self.paginate_queryset(search.numbers()) or [])
+        response = self.get_paginated_response(_shaped(request, runs, columns, LISTED_METRICS))
+        if warnings := search.doubts(*columns):
+            response.data["warnings"] = warnings
+        return response
 
     @extend_schema(parameters=[RUN_ID], responses=shapes.RunDetailSerializer)
     def retrieve(self, request: Request, id: str) -> Response:
-        return _detailed(request, id)
+        return detailed(request, id)
+
+    @extend_schema(parameters=[RUN_ID], request=shapes.Annotation, responses=shapes.RunDetailSerializer)
+    def partial_update(self, request: Request, id: str) -> Response:
+        descriptions.annotate(self.caller, selectors.bare_run(self.caller, id), **shapes.Annotation.read(request.data))
+        return detailed(request, id)
+
+    @extend_schema(parameters=[RUN_ID])
+    def destroy(self, request: Request, id: str) -> Response:
+        """For good, with its metrics, log and files."""
+        run = selectors.bare_run(self.caller, id)
+        deletion.check(self.caller, run)
+        deletion.delete([run.pk], timezone.now())
+        return Response(status=204)
 
     @extend_schema(parameters=[RUN_ID], request=shapes.Cancellation, responses=shapes.RunDetailSerializer)
     @action(detail=True, methods=["POST"])
     def cancel(self, request: Request, id: str) -> Response:
         """Ask the run's tasks to stop. It is `cancelled` once their processes have ended."""
-        run, wish = selectors.run(self.caller, id), shapes.Cancellation.read(request.data)
+        run, wish = selectors.bare_run(self.caller, id), shapes.Cancellation.read(request.data)
         actions.cancel(self.caller, run, selectors.task(run, wish["task"]) if wish else None)
-        return _detailed(request, id)
+        return detailed(request, id)
 
-    @extend_schema(parameters=[RUN_ID, telemetry_shapes.RunSeriesRange], responses=telemetry_shapes.SeriesSerializer)
+    @extend_schema(parameters=[RUN_ID], responses=shapes.ProvenanceSerializer(many=True), filters=False)
     @action(detail=True)
-    def series(self, request: Request, id: str) -> Response:
-        """One metric or reading, cut to a range and then reduced to buckets that keep every spike."""
-        run, query = selectors.run(self.caller, id), telemetry_shapes.RunSeriesRange.read(request.query_params)
-        streams = telemetry.streams(run, query.pop("task", None), query.pop("attempt", None))
-        return Response(series.read(streams, series.Query(**query)))
+    def provenance(self, request: Request, id: str) -> Response:
+        """The command, commit, diff and packages of each time that the run was started."""
+        rows = selectors.bare_run(self.caller, id).provenances.select_related("diff", "packages").reverse()
+        return self.get_paginated_response(shapes.ProvenanceSerializer(self.paginate_queryset(rows), many=True).data)
 
-    @extend_schema(parameters=[RUN_ID, telemetry_shapes.LogRange], responses=telemetry_shapes.LogPageSerializer)
-    @action(detail=True)
-    def logs(self, request: Request, id: str) -> Response:
-        """The run's output, oldest first."""
-        run, query = selectors.run(self.caller, id), telemetry_shapes.LogRange.read(request.query_params)
-        streams = telemetry.streams(run, query.get("task"), query.get("attempt"))
-        return Response(vars(logs.read(run, streams, query["after"])))
+    @extend_schema(
+        parameters=[search_shapes.Export, search_shapes.COLUMNS],
+        responses={(200, "text/csv"): OpenApiTypes.STR, (200, "application/json"): OpenApiTypes.OBJECT},
+        filters=True,
+    )
+    @action(detail=False)
+    def export(self, request: Request) -> StreamingHttpResponse:
+        """Every run that matches. JSON has the list's shape, with whole summaries."""
+        search, columns = Search(self.caller, request.query_params), _columns(request)
+        wish = search_shapes.Export.read_own(request.query_params)
+        numbers = [*search.numbers()[: wish.get("limit")]]
+        if wish["format"] == "csv":
+            return text_download(export.runs_csv(search, numbers, columns), "text/csv", "runs.csv")
 
-    @extend_schema(parameters=[RUN_ID, telemetry_shapes.LogTailRange], responses=telemetry_shapes.LinesSerializer)
-    @action(detail=True, url_path="logs/tail")
-    def log_tail(self, request: Request, id: str) -> Response:
-        """The last lines of one task's latest attempt, or those before a given line."""
-        run, query = selectors.run(self.caller, id), telemetry_shapes.LogTailRange.read(request.query_params)
-        if "task" not in query and run.tasks.count() > 1:
-            raise Refused("This run has several tasks. Name one with task=.")
-        stream = telemetry.streams(run, query.get("task"), query.get("attempt")).order_by("attempt").last()
-        return Response({"results": logs.tail(stream, query["before_line"], query["count"]) if stream else []})
+        def pieces() -> Iterator[str]:
+            yield '{"results":['
+            for index, runs in enumerate(export.in_portions(search, numbers)):
+                shaped = _shaped(request, runs, columns, None)
+                yield "," * (index > 0) + ",\n".join(json.dumps(run, cls=JSONEncoder) for run in shaped)
+            yield "]}\n"
+
+        return text_download(pieces(), "application/json", "runs.json")
+
+    @extend_schema(
+        parameters=[search_shapes.Grouping, search_shapes.COLUMNS],
+        responses=search_shapes.GroupSerializer(many=True),
+        filters=True,
+    )
+    @action(detail=False)
+    def groups(self, request: Request) -> Response:
+        """The runs that match, counted by a field or a parameter, with the mean of each metric among `column`."""
+        key = keys.Key.of(search_shapes.Grouping.read_own(request.query_params)["group"])
+        shown: Any = self.paginate_queryset(table.groups(Search(self.caller, request.query_params), key))
+        means = {str(one): table.group_means(shown, one) for one in _columns(request) if one.source == keys.METRICS}
+        results = [
+            {"value": group.value, "count": len(group.numbers), "filter": group.filter}
+            | {"means": {name: values[index] for name, values in means.items()}}
+            for index, group in enumerate(shown)
+        ]
+        return self.get_paginated_response(results)
+
+    @extend_schema(request=search_shapes.BulkAction, responses=search_shapes.BulkOutcomeSerializer)
+    @action(detail=False, methods=["POST"])
+    def bulk(self, request: Request) -> Response:
+        """Tag, untag, cancel or delete many runs. One that refuses does not hold the others back."""
+        wish = search_shapes.BulkAction.read(request.data)
+        return Response(vars(bulk.apply(self.caller, wish["action"], wish["numbers"], wish.get("tags", []))))
+
+
+@extend_schema(parameters=[search_shapes.NameSearch], responses=search_shapes.NamesSerializer)
+@api_view(["GET"])
+def names(request: Request) -> Response:
+    """Up to 100 each of the parameters and the metrics that runs of your projects have."""
+    found = keys.known(caller_of(request), search_shapes.NameSearch.read(request.query_params)["q"])
+    return Response({kind: [key.name for key in found if key.source == kind] for kind in (keys.PARAMS, keys.METRICS)})
 
 
 class FlowViewSet(mixins.ListModelMixin, CallerViewSet):
@@ -87,27 +163,3 @@ class FlowViewSet(mixins.ListModelMixin, CallerViewSet):
 
     def get_queryset(self) -> QuerySet[Flow]:
         return selectors.flows(self.caller)
-
-
-class JobViewSet(mixins.ListModelMixin, CallerViewSet):
-    """The jobs of the caller's projects that are waiting."""
-
-    queryset = Job.objects.none()
-    serializer_class = shapes.JobSerializer
-
-    def get_queryset(self) -> QuerySet[Job]:
-        return selectors.queued_jobs().filter(self.caller.sees("run__project_id")).reverse()
-
-    @extend_schema(request=shapes.NewJob, responses={201: shapes.RunDetailSerializer})
-    def create(self, request: Request) -> Response:
-        """Queue a command as a new run."""
-        run = submit_command(self.caller, CommandRequest(**shapes.NewJob.read(request.data)))
-        return _detailed(request, run.pk, 201)
-
-
-@extend_schema(request=shapes.NewBenchmark, responses={201: shapes.RunDetailSerializer})
-@api_view(["POST"])
-def benchmarks(request: Request) -> Response:
-    """Queue the squaring benchmark: a task for each GPU that is online, or for each node on CPUs."""
-    run = submit_benchmark(caller_of(request), BenchmarkRequest(**shapes.NewBenchmark.read(request.data)))
-    return _detailed(request, run.pk, 201)

@@ -8,7 +8,7 @@ from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter
 
-from pooldeck_server.api import accounts, files, pools, runs
+from pooldeck_server.api import accounts, artifacts, files, jobs, pools, records, runs, scripts
 
 app_name = "api"
 
@@ -23,7 +23,8 @@ def no_such_route(request: HttpRequest, **_: Any) -> JsonResponse:
 router = SimpleRouter()
 router.register("runs", runs.RunViewSet, "run")
 router.register("flows", runs.FlowViewSet, "flow")
-router.register("jobs", runs.JobViewSet, "job")
+router.register("jobs", jobs.JobViewSet, "job")
+router.register("artifacts", artifacts.ArtifactViewSet, "artifact")
 router.register("pools", pools.PoolViewSet, "pool")
 router.register("nodes", pools.NodeViewSet, "node")
 router.register("projects", accounts.ProjectViewSet, "project")
@@ -31,8 +32,20 @@ router.register("users", accounts.UserViewSet, "user")
 router.register("tokens", accounts.TokenViewSet, "token")
 
 urlpatterns = [
+    path("attempts/<uuid:id>/batches/", scripts.batches),
+    path("attempts/", scripts.attempts),
+    path("runs/<id>/series/", records.run_series, name="run-series"),
+    path("runs/<id>/points/", records.points, name="run-points"),
+    path("runs/<id>/logs/", records.log_page, name="run-logs"),
+    path("runs/<id>/logs/download/", records.log_download, name="run-log-download"),
+    path("runs/<id>/artifacts/", artifacts.RunArtifacts.as_view({"get": "list", "post": "link", "put": "upload"})),
+    path("runs/<id>/images/", artifacts.RunArtifacts.as_view({"get": "images"}), name="run-images"),
+    path("runs/<id>/code/", files.run_code, name="run-code"),
+    path("runs/<id>/rerun/", jobs.run_again),
     *router.urls,
-    path("benchmarks/", runs.benchmarks),
+    path("series/", records.compared_series, name="series"),
+    path("names/", runs.names, name="names"),
+    path("benchmarks/", jobs.benchmarks),
     path("me/", accounts.me),
     path("sign-in-links/", accounts.sign_in_links),
     re_path(r"^projects/(?P<name>[^/]+)/code/(?P<sha256>[0-9a-f]{64})/$", files.code),

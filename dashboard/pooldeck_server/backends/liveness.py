@@ -1,4 +1,4 @@
-"""Nodes that fall silent, return or are removed, and what that means for their tasks."""
+"""Nodes and scripts that fall silent, return or are removed, and what that means for their tasks."""
 
 from datetime import datetime, timedelta
 
@@ -13,8 +13,9 @@ from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import reports, states
-from pooldeck_server.runs.models import Task
+from pooldeck_server.runs.models import Attempt, Task
 from pooldeck_server.runs.selectors import open_attempts
+from pooldeck_server.telemetry import ingest
 
 
 def forget_connections() -> None:
@@ -33,6 +34,18 @@ def mark_silent_nodes(now: datetime, listening_since: datetime) -> None:
             message = f"{node.name} has been silent for {settings.LOST_AFTER_SECONDS:g} s."
             record_event(node.pool_id, message, node=node, warning=True)
             _set_silent(node, True, now)
+
+
+def mark_silent_scripts(now: datetime, listening_since: datetime) -> None:
+    cutoff = now - timedelta(seconds=settings.LOST_AFTER_SECONDS)
+    overdue = open_attempts().filter(node=None, silent=False, last_seen_at__lt=cutoff)
+    if listening_since >= cutoff or not overdue.exists():
+        return
+    with transaction.atomic():
+        for attempt in overdue:
+            Attempt.objects.filter(pk=attempt.pk).update(silent=True)
+            states.settle(Task.objects.filter(pk=attempt.task_id), now)
+            ingest.seal_silent(attempt)
 
 
 def mark_returned(node: Node, now: datetime) -> None:

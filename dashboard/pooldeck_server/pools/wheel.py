@@ -1,4 +1,4 @@
-"""The wheel that nodes install, packed from the running server's own files, from a checkout too."""
+"""The wheels that nodes and training environments install, packed from the running server's own files."""
 
 import base64
 import functools
@@ -15,34 +15,56 @@ import pooldeck
 import pooldeck_server
 
 FILE_NAME = f"pooldeck-{pooldeck.__version__}-py3-none-any.whl"
-_INFO = f"pooldeck-{pooldeck.__version__}.dist-info"
+SDK_FILE_NAME = f"pooldeck_sdk-{pooldeck.__version__}-py3-none-any.whl"
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: pooldeck\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+_SDK_METADATA = f"""Metadata-Version: 2.1
+Name: pooldeck-sdk
+Version: {pooldeck.__version__}
+Summary: Log experiments to a Pooldeck server.
+License: Apache-2.0
+Requires-Python: >=3.8
+Requires-Dist: nvidia-ml-py>=12.575
+"""
+# These need a newer Python, and other packages.
+_NOT_IN_SDK = ("pooldeck/agent/", "pooldeck/cli/", "pooldeck/browser.py", "pooldeck/lifetime.py")
 
 
-def _files() -> Iterator[tuple[str, bytes]]:
+def _files(folders: dict[str, Path]) -> Iterator[tuple[str, bytes]]:
+    for prefix, folder in folders.items():
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                yield f"{prefix}/{path.relative_to(folder).as_posix()}", path.read_bytes()
+
+
+@functools.cache
+def build() -> bytes:
     folders = {
         "pooldeck": Path(pooldeck.__file__).parent,
         "pooldeck_server": Path(pooldeck_server.__file__).parent,
         "pooldeck_server/templates": settings.ASSET_DIR / "templates",
         "pooldeck_server/static": settings.ASSET_DIR / "static",
     }
-    for prefix, folder in folders.items():
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                yield f"{prefix}/{path.relative_to(folder).as_posix()}", path.read_bytes()
-    installed = importlib.metadata.distribution("pooldeck")
-    for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
-        yield f"{_INFO}/{name}", (installed.read_text(name) or "").encode()
-    yield f"{_INFO}/WHEEL", _WHEEL
+    return _packed("pooldeck", dict(_files(folders)))
 
 
 @functools.cache
-def build() -> bytes:
+def build_sdk() -> bytes:
+    files = _files({"pooldeck": Path(pooldeck.__file__).parent})
+    return _packed(
+        "pooldeck_sdk", {name: data for name, data in files if not name.startswith(_NOT_IN_SDK)}, _SDK_METADATA
+    )
+
+
+def _packed(distribution: str, files: dict[str, bytes], metadata: str = "") -> bytes:
+    info, installed = f"{distribution}-{pooldeck.__version__}.dist-info", importlib.metadata.distribution("pooldeck")
+    texts = {name: installed.read_text(name) or "" for name in ("METADATA", "entry_points.txt", "licenses/LICENSE")}
+    texts["METADATA"] = metadata or texts["METADATA"]
+    files = files | {f"{info}/{name}": text.encode() for name, text in texts.items()} | {f"{info}/WHEEL": _WHEEL}
     buffer, record = io.BytesIO(), []
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, content in dict(_files()).items():
+        for name, content in files.items():
             wheel.writestr(name, content)
             digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
             record.append(f"{name},sha256={digest},{len(content)}\n")
-        wheel.writestr(f"{_INFO}/RECORD", "".join(record) + f"{_INFO}/RECORD,,\n")
+        wheel.writestr(f"{info}/RECORD", "".join(record) + f"{info}/RECORD,,\n")
     return buffer.getvalue()

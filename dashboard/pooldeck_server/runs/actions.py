@@ -9,13 +9,15 @@ from uuid import UUID, uuid4
 from django.db import transaction
 from django.utils import timezone
 
+from pooldeck.protocol import tracking
 from pooldeck_server import live
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project
-from pooldeck_server.errors import Conflict, Forbidden
+from pooldeck_server.errors import Conflict
 from pooldeck_server.pools.models import Gpu, Node, Pool
-from pooldeck_server.runs import selectors, states
+from pooldeck_server.runs import descriptions, selectors, states
 from pooldeck_server.runs.models import FINAL_STATES, Attempt, Flow, Job, Run, State, Task
+from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.models import Blob
 
 QUEUE_JOBS = 10_000
@@ -45,6 +47,9 @@ class NewRun:
     command: list[str] = field(default_factory=list)
     params: dict[str, Any] = field(default_factory=dict)
     code: Blob | None = None
+    git: tracking.Git | None = None
+    request: dict[str, Any] | None = None
+    rerun_of: Run | None = None
 
 
 @transaction.atomic
@@ -54,6 +59,7 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
         if earlier.owner_id != caller.user.pk or earlier.project_id != new.project.pk:
             raise Conflict("Another run has that id. Make a new one.")
         return earlier
+    selectors.refuse_if_deleted(str(new.id))
     if selectors.queued_jobs().filter(pool=new.pool).count() + len(new.tasks) > QUEUE_JOBS:
         raise Conflict(
             f"The queue of pool {new.pool.name} is full, at {QUEUE_JOBS:,} jobs. Cancel some, or submit later."
@@ -68,9 +74,15 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
         parent_id=caller.task.run_id if caller.task else None,
         pool=new.pool,
         command=new.command,
-        params=new.params,
         code=new.code,
+        request=new.request,
+        rerun_of=new.rerun_of,
     )
+    descriptions.add_params(run, new.params)
+    if new.code:
+        storage.release(new.code)
+    if new.git:
+        descriptions.add_provenance(run, tracking.Provenance(git=new.git), run.created_at)
     run.changes.create(state=State.QUEUED, at=run.created_at)
     for task in new.tasks:
         job = run.jobs.create(
@@ -88,13 +100,12 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
 
 @transaction.atomic
 def cancel(caller: Caller, run: Run, only: Task | None = None) -> None:
-    if not selectors.may_cancel(caller, run):
-        raise Forbidden(f"Only its owner or an admin of project {run.project.name} may cancel run {run.pk}.")
+    selectors.require_change(caller, run, "cancel")
     tasks = run.tasks.filter(pk=only.pk) if only else run.tasks.all()
     tasks.exclude(state__in=FINAL_STATES).update(cancel_requested=True)
     Job.objects.filter(tasks__in=tasks, stage=Job.Stage.QUEUED).update(stage=Job.Stage.WITHDRAWN, waiting_reason="")
     states.settle(tasks, timezone.now())
-    nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).values_list("node_id", flat=True)
+    nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).exclude(node=None).values_list("node_id", flat=True)
     live.changed(*map(live.agent_topic, set(nodes)))
 
 

@@ -1,17 +1,17 @@
 """The primary key of a run or task is the number that people use; `uuid` is the id that clients make."""
 
 import uuid
+import zlib
 from datetime import datetime
 
 from django.db import models
 from django.utils import timezone
 
+from pooldeck.protocol import limits
 from pooldeck_server.accounts.models import Project, User
 from pooldeck_server.environments.models import Environment
 from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.storage.models import Blob
-
-NAME_CHARS = 200
 
 
 class State(models.TextChoices):
@@ -35,7 +35,7 @@ class AttemptState(models.TextChoices):
 
 class Flow(models.Model):
     project = models.ForeignKey(Project, models.PROTECT, related_name="flows")
-    name = models.CharField(max_length=NAME_CHARS)
+    name = models.CharField(max_length=limits.TITLE_CHARS)
     created_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
@@ -72,6 +72,8 @@ class Run(Progress):
     class Kind(models.TextChoices):
         COMMAND = "command"
         BENCHMARK = "benchmark"
+        # Started by `pooldeck.init`, outside any pool.
+        SCRIPT = "script"
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="runs")
     flow = models.ForeignKey(Flow, models.PROTECT, related_name="runs")
@@ -85,9 +87,34 @@ class Run(Progress):
     code = models.ForeignKey(Blob, models.PROTECT, null=True, related_name="runs")
     environment = models.ForeignKey(Environment, models.PROTECT, null=True, related_name="runs")
     ended_gpu_seconds = models.FloatField(default=0)
+    name = models.CharField(max_length=limits.TITLE_CHARS, blank=True)
+    notes = models.TextField(blank=True)
+    # For a pool's run: what was asked for, to ask for it again.
+    request = models.JSONField(null=True)
+    rerun_of = models.ForeignKey("self", models.SET_NULL, null=True, related_name="reruns")
+    metric_count = models.IntegerField(default=0)
+    artifact_count = models.IntegerField(default=0)
+    artifact_bytes = models.BigIntegerField(default=0)
+    artifacts_expired_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["created_at"], name="runs_by_age")]
 
     def __str__(self) -> str:
         return f"Run {self.pk}"
+
+    @property
+    def title(self) -> str:
+        return self.name or self.flow.name
+
+
+class DeletedRun(models.Model):
+    """So that records which arrive late do not bring the run back."""
+
+    uuid = models.UUIDField(primary_key=True)
+
+    def __str__(self) -> str:
+        return str(self.uuid)
 
 
 class Job(models.Model):
@@ -120,10 +147,12 @@ class Job(models.Model):
 class Task(Progress):
     run = models.ForeignKey(Run, models.CASCADE, related_name="tasks")
     job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="tasks")
-    name = models.CharField(max_length=NAME_CHARS)
+    name = models.CharField(max_length=limits.TITLE_CHARS)
     command = models.JSONField(default=list)
     latest_attempt = models.OneToOneField("Attempt", models.SET_NULL, null=True, related_name="+")
     cancel_requested = models.BooleanField(default=False)
+    # The run was resumed without it, so it no longer has a say in the run's state.
+    superseded = models.BooleanField(default=False)
 
     class Meta:
         ordering = ["pk"]
@@ -154,6 +183,13 @@ class Attempt(models.Model):
     unix_account = models.TextField(blank=True)
     facts = models.JSONField(default=dict)
 
+    # A script outside any pool has no node to tell these.
+    host = models.TextField(blank=True)
+    host_gpus = models.JSONField(default=list)
+    last_seen_at = models.DateTimeField(null=True)
+    silent = models.BooleanField(default=False)
+    first_step = models.BigIntegerField(default=0)
+
     assigned_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
@@ -179,7 +215,12 @@ class Attempt(models.Model):
 
     @property
     def known_until(self) -> datetime:
-        return self.ended_at or (self.node.last_seen_at if self.node and self.node.silent else timezone.now())
+        reporter = self.node or self
+        return self.ended_at or (reporter.silent and reporter.last_seen_at) or timezone.now()
+
+    @property
+    def own_gpus(self) -> list[Gpu]:
+        return [Gpu(**fields) for fields in self.host_gpus] or list(self.gpus.all())
 
     @property
     def duration_seconds(self) -> float | None:
@@ -201,3 +242,90 @@ class StateChange(models.Model):
 
     def __str__(self) -> str:
         return f"Run {self.run_id} became {self.state}"
+
+
+class Tag(models.Model):
+    run = models.ForeignKey(Run, models.CASCADE, related_name="tags", db_index=False)
+    name = models.CharField(max_length=limits.TAG_CHARS)
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(fields=["run", "name"], name="one_tag_per_name")]
+        indexes = [models.Index(fields=["name", "run"], name="runs_by_tag")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Param(models.Model):
+    """An index of `Run.params`, by dotted name, for filters and sorting."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_index=False)
+    name = models.TextField()
+    # Also set for text that reads as a number, such as YAML's "1e-3".
+    number = models.FloatField(null=True)
+    # Null for a value that the number holds exactly.
+    text = models.TextField(null=True)  # noqa: DJ001
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "name"], name="one_param_per_name")]
+        indexes = [models.Index(fields=["name", "number", "text", "run"], name="runs_by_param")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class KnownName(models.Model):
+    """A parameter or metric that some run of the project has, for offering columns without reading every run."""
+
+    class Kind(models.TextChoices):
+        PARAM = "params"
+        METRIC = "metrics"
+
+    name = models.TextField()
+    kind = models.CharField(max_length=8, choices=Kind)
+    project = models.ForeignKey(Project, models.CASCADE, related_name="+", db_index=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["name", "kind", "project"], name="one_known_name")]
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.name}"
+
+
+class SharedText(models.Model):
+    """A diff or a list of packages, compressed, and stored once for all the runs of a sweep."""
+
+    sha256 = models.CharField(max_length=64, unique=True)
+    data = models.BinaryField()
+
+    def __str__(self) -> str:
+        return self.sha256[:12]
+
+    @property
+    def text(self) -> str:
+        return zlib.decompress(self.data).decode()
+
+
+class Provenance(models.Model):
+    """What a run was started from. One that was resumed has several."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="provenances")
+    recorded_at = models.DateTimeField()
+    command = models.JSONField(default=list)
+    work_dir = models.TextField(blank=True)
+    host = models.TextField(blank=True)
+    platform = models.TextField(blank=True)
+    python = models.TextField(blank=True)
+    commit = models.TextField(blank=True)
+    branch = models.TextField(blank=True)
+    remote = models.TextField(blank=True)
+    diff = models.ForeignKey(SharedText, models.PROTECT, null=True, related_name="+")
+    diff_is_cut = models.BooleanField(default=False)
+    packages = models.ForeignKey(SharedText, models.PROTECT, null=True, related_name="+")
+
+    class Meta:
+        ordering = ["recorded_at", "pk"]
+
+    def __str__(self) -> str:
+        return f"Provenance of run {self.run_id}"

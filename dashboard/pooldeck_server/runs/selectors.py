@@ -1,11 +1,12 @@
+import json
 from uuid import UUID
 
 from django.db.models import Count, Max, Prefetch, Q, QuerySet
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Role
-from pooldeck_server.errors import NotFound
-from pooldeck_server.runs.models import Attempt, Flow, Job, Run, State, Task
+from pooldeck_server.errors import Forbidden, NotFound
+from pooldeck_server.runs.models import Attempt, DeletedRun, Flow, Job, Provenance, Run, State, Task
 
 _UUID_CHARS = 32
 
@@ -18,10 +19,11 @@ def runs(caller: Caller) -> QuerySet[Run]:
     waiting_jobs = Job.objects.filter(tasks__state=State.QUEUED).exclude(waiting_reason="").order_by("pk")
     return (
         Run.objects.filter(caller.sees("project_id"))
-        .select_related("project", "flow", "owner", "pool", "code", "parent")
+        .select_related("project", "flow", "owner", "pool", "code", "parent", "rerun_of")
         .prefetch_related(
             Prefetch("attempts", open_attempts().select_related("node"), to_attr="open_attempts"),
             Prefetch("jobs", waiting_jobs, to_attr="waiting_jobs"),
+            "tags",
         )
         .order_by("-pk")
     )
@@ -48,9 +50,19 @@ def by_number_or_id(reference: str) -> Q:
         return Q(pk__in=[])
 
 
+def bare_run(caller: Caller, reference: str) -> Run:
+    """Quicker than `run`, for requests about its records."""
+    return one_of(Run.objects.filter(caller.sees("project_id")).defer("params", "notes"), reference)
+
+
 def run(caller: Caller, reference: str) -> Run:
-    found = runs(caller).filter(by_number_or_id(reference)).first()
+    return one_of(runs(caller), reference)
+
+
+def one_of(visible: QuerySet[Run], reference: str) -> Run:
+    found = visible.filter(by_number_or_id(reference)).first()
     if found is None:
+        refuse_if_deleted(reference)
         raise NotFound(f"There is no run {reference[:40]!r} in your projects. `pooldeck runs` lists them.")
     return found
 
@@ -58,7 +70,7 @@ def run(caller: Caller, reference: str) -> Run:
 def tasks(caller: Caller) -> QuerySet[Task]:
     return (
         Task.objects.filter(caller.sees("run__project_id"))
-        .select_related("run__flow", "job", "latest_attempt__node__pool")
+        .select_related("run__flow", "job", "latest_attempt__node__pool", "latest_attempt__stream")
         .prefetch_related("latest_attempt__gpus")
     )
 
@@ -94,7 +106,31 @@ def queued_jobs() -> QuerySet[Job]:
     return waiting.select_related("pool", "run__flow", "run__owner").order_by("pk")
 
 
-def may_cancel(caller: Caller, of_run: Run) -> bool:
+def may_change(caller: Caller, of_run: Run) -> bool:
+    """Cancel it, log to it, or delete it."""
     if caller.task:
         return caller.task.run_id in (of_run.pk, of_run.parent_id)
     return caller.has_role(of_run.project_id, Role.MEMBER if of_run.owner_id == caller.user.pk else Role.ADMIN)
+
+
+def may_annotate(caller: Caller, of_run: Run) -> bool:
+    """Set its name, notes and tags."""
+    return may_change(caller, of_run) if caller.task else caller.has_role(of_run.project_id, Role.MEMBER)
+
+
+def require_change(caller: Caller, of_run: Run, verb: str) -> None:
+    if not may_change(caller, of_run):
+        raise Forbidden(f"Only its owner or an admin of project {of_run.project.name} may {verb} run {of_run.pk}.")
+
+
+def refuse_if_deleted(reference: str) -> None:
+    if len(reference) >= _UUID_CHARS and DeletedRun.objects.filter(by_number_or_id(reference)).exists():
+        raise NotFound("That run has been deleted.", "run_deleted")
+
+
+def provenance(of_run: Run) -> Provenance | None:
+    return of_run.provenances.select_related("diff", "packages").last()
+
+
+def packages(of: Provenance | None) -> dict[str, str]:
+    return json.loads(of.packages.text) if of and of.packages else {}

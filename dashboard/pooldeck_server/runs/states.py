@@ -6,7 +6,7 @@ from datetime import datetime
 from django.db.models import Max, Min, QuerySet
 
 from pooldeck_server import live
-from pooldeck_server.runs.models import FINAL_STATES, AttemptState, Run, State, Task
+from pooldeck_server.runs.models import FINAL_STATES, AttemptState, Run, State, StateChange, Task
 
 # A run takes the first of these that any of its tasks has.
 _PRECEDENCE = (State.LOST, State.RUNNING, State.PAUSED, State.QUEUED, State.FAILED, State.CANCELLED, State.COMPLETED)
@@ -27,6 +27,14 @@ def settle(tasks: QuerySet[Task], now: datetime) -> None:
         live.changed(live.RUNS)
 
 
+def reopen(task: Task, now: datetime) -> None:
+    """Only a script's new attempt, as when it resumes a run, undoes a final state."""
+    Task.objects.filter(pk=task.pk).update(state=State.RUNNING, ended_at=None, cancel_requested=False, superseded=False)
+    if Run.objects.filter(pk=task.run_id, state__in=FINAL_STATES).update(state=State.RUNNING):
+        StateChange.objects.create(run_id=task.run_id, state=State.RUNNING, cause="Resumed.", at=now)
+    settle(Task.objects.filter(pk=task.pk), now)
+
+
 def task_state(task: Task) -> tuple[State, str]:
     attempt = task.latest_attempt
     if attempt is None:
@@ -37,11 +45,13 @@ def task_state(task: Task) -> tuple[State, str]:
         if task.cancel_requested or attempt.end_reason == "cancelled":
             return State.CANCELLED, ""
         return State.FAILED, attempt.message
-    if attempt.node and attempt.node.silent:
+    if (attempt.node or attempt).silent:
         # Cancelling closes a lost task at once. Its GPUs stay booked until the node confirms.
         if task.cancel_requested:
             return State.CANCELLED, ""
-        return State.LOST, f"Node {attempt.node.name} has gone silent. The run goes on if the node returns."
+        if attempt.node:
+            return State.LOST, f"Node {attempt.node.name} has gone silent. The run goes on if the node returns."
+        return State.LOST, f"The script on {attempt.host} has gone silent. If it has ended, run `pooldeck sync` there."
     return State.RUNNING if attempt.state == AttemptState.RUNNING else State.QUEUED, ""
 
 
@@ -59,9 +69,9 @@ def _settle_task(task: Task, now: datetime) -> None:
 
 
 def _settle_run(run: Run, now: datetime) -> None:
-    tasks = run.tasks.order_by()
+    tasks = run.tasks.filter(superseded=False).order_by()
     before, run.state = run.state, run_state(set(tasks.values_list("state", flat=True).distinct()))
-    times = tasks.aggregate(started_at=Min("started_at"), ended_at=Max("ended_at"))
+    times = run.tasks.aggregate(started_at=Min("started_at"), ended_at=Max("ended_at"))
     run.started_at, run.ended_at = times["started_at"], times["ended_at"] if run.is_final else None
     # The first to fail is the likeliest cause of the rest.
     culprit = tasks.filter(state=run.state).exclude(cause="").order_by("ended_at", "pk").first()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from uuid import UUID
 
+from pooldeck.protocol import limits, tracking
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role
 from pooldeck_server.accounts.selectors import project_named
@@ -12,7 +13,7 @@ from pooldeck_server.errors import Conflict, Forbidden, NotFound
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import DefaultPool, Pool
 from pooldeck_server.runs import actions, capacity
-from pooldeck_server.runs.models import NAME_CHARS, Run
+from pooldeck_server.runs.models import Run
 from pooldeck_server.scheduling.policy import Need
 from pooldeck_server.storage import selectors as storage
 
@@ -28,6 +29,7 @@ class CommandRequest:
     cpus: float | None = None
     memory_bytes: int = 0
     code_sha256: str = ""
+    git: tracking.Git | None = None
 
 
 def project_to_run_in(caller: Caller, name: str) -> Project:
@@ -51,7 +53,7 @@ def choose_pool(caller: Caller, project: Project, name: str, rank: Callable[[Poo
     return max(permitted, key=rank)
 
 
-def submit_command(caller: Caller, request: CommandRequest) -> Run:
+def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None = None) -> Run:
     project = project_to_run_in(caller, request.project)
     # A GPU already limits how many such jobs share a node.
     cpus = (0 if request.gpus else 1) if request.cpus is None else request.cpus
@@ -68,6 +70,9 @@ def submit_command(caller: Caller, request: CommandRequest) -> Run:
         id=request.id,
         command=request.command,
         code=storage.code(project, request.code_sha256) if request.code_sha256 else None,
+        git=request.git,
+        request={"gpus": request.gpus, "cpus": cpus, "memory_bytes": request.memory_bytes},
+        rerun_of=rerun_of,
     )
     return actions.queue_run(caller, new_run)
 
@@ -77,7 +82,7 @@ def flow_name(command: list[str]) -> str:
     scripts = [word for word in command if word.endswith((".py", ".sh")) and len(word.split()) == 1]
     modules = command[2:3] if command[1:2] == ["-m"] else []
     name = modules[0] if modules else PurePath(scripts[0]).stem if scripts else PurePath(command[0]).name
-    return "".join(filter(str.isprintable, name))[:NAME_CHARS] or "command"
+    return "".join(filter(str.isprintable, name))[: limits.TITLE_CHARS] or "command"
 
 
 def _could_ever_hold(pool: Pool, need: Need) -> bool:

@@ -33,7 +33,7 @@ class BenchmarkRequest:
     threads: int | None = None
 
 
-def submit_benchmark(caller: Caller, request: BenchmarkRequest) -> Run:
+def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | None = None) -> Run:
     project = admission.project_to_run_in(caller, request.project)
     pool = admission.choose_pool(caller, project, request.pool, lambda pool: _rank(pool, request))
     named = [pools.node_named(pool, request.node)] if request.node else pool.nodes.all()
@@ -50,7 +50,18 @@ def submit_benchmark(caller: Caller, request: BenchmarkRequest) -> Run:
         advice = errors[0] if errors else "Choose one that has, or measure its CPUs with --device cpu."
         raise Conflict(f"{where} has no GPU online. {advice}", "no_gpu")
     params = {name: getattr(request, name) for name in ("dim", "seconds", "dtype", "threads") if getattr(request, name)}
-    new_run = actions.NewRun(project, pool, FLOW_NAME, Run.Kind.BENCHMARK, tasks, id=request.id, params=params)
+    settings = {**params, "node": request.node, "device": "gpu" if on_gpus else "cpu"}
+    new_run = actions.NewRun(
+        project,
+        pool,
+        FLOW_NAME,
+        Run.Kind.BENCHMARK,
+        tasks,
+        request.id,
+        params=params,
+        request=settings,
+        rerun_of=rerun_of,
+    )
     return actions.queue_run(caller, new_run)
 
 

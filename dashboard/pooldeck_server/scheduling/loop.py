@@ -1,4 +1,4 @@
-"""The thread that places jobs, notices silent nodes and thins old readings."""
+"""The thread that places jobs, and notices silent nodes and scripts."""
 
 import threading
 from datetime import timedelta
@@ -10,12 +10,10 @@ from pooldeck_server import live
 from pooldeck_server.backends import liveness
 from pooldeck_server.database import log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
-from pooldeck_server.telemetry.points import roll_up_old_readings
 
 TICK_SECONDS = 1.0
 # A longer gap between ticks means that the server was suspended, stalled or failing.
 DEAF_AFTER = timedelta(seconds=5)
-ROLL_UP_EVERY = timedelta(minutes=10)
 
 
 class Scheduler:
@@ -23,7 +21,7 @@ class Scheduler:
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
-        self._listening_since = self._last_tick = self._next_roll_up = timezone.now()
+        self._listening_since = self._last_tick = timezone.now()
 
     def start(self) -> None:
         liveness.forget_connections()
@@ -51,7 +49,6 @@ class Scheduler:
         if now - self._last_tick > DEAF_AFTER:
             self._listening_since = now
         liveness.mark_silent_nodes(now, self._listening_since)
+        liveness.mark_silent_scripts(now, self._listening_since)
         self._last_tick = now
         dispatch(now)
-        if now >= self._next_roll_up and not roll_up_old_readings(now):
-            self._next_roll_up = now + ROLL_UP_EVERY

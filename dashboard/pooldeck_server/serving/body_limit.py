@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from typing import Any
 
 from django.conf import settings
@@ -9,10 +10,32 @@ from django.conf import settings
 from pooldeck.protocol import limits
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.errors import Forbidden, Refused
+from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
 from pooldeck_server.sockets.base import read
+from pooldeck_server.storage.stores import StoreFailed
 
 _CODE_UPLOAD = re.compile(r"/api/v1/projects/[^/]+/code/[^/]+/")
+_BATCH_UPLOAD = re.compile(r"/api/v1/attempts/[^/]+/batches/")
+_FILE_UPLOAD = re.compile(r"/api/v1/runs/([^/]+)/artifacts/")
+
+
+def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
+    """Raises Refused, so that a sender who may not upload hears that, and not that the body is too large."""
+    file_upload = _FILE_UPLOAD.fullmatch(path)
+    if not (file_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):
+        return settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    if not isinstance(caller := identify(authorization), Caller):
+        raise Forbidden("An upload needs a user's or a task's token. Make a new one in the dashboard.")
+    if not file_upload:
+        # Room for a batch over the limit to arrive, and be rejected for good.
+        return limits.CODE_ARCHIVE_BYTES if _CODE_UPLOAD.fullmatch(path) else 2 * limits.BATCH_BYTES
+    runs.require_change(caller, runs.bare_run(caller, file_upload[1]), "add files to")
+    needed_bytes = size_bytes * (1 if settings.STORAGE else 2)
+    if size_bytes <= limits.FILE_BYTES and needed_bytes > shutil.disk_usage(settings.STATE_DIR).free:
+        raise StoreFailed(f"The server's disk has no room for {format_bytes(size_bytes)} more. Tell an admin.")
+    return limits.FILE_BYTES
 
 
 class BodyLimit:
@@ -21,13 +44,16 @@ class BodyLimit:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope["headers"])
-        limit = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-        is_upload = scope["method"] == "PUT" and _CODE_UPLOAD.fullmatch(scope["path"])
-        if is_upload and isinstance(await read(identify, headers.get(b"authorization", b"")), Caller):
-            limit = limits.CODE_ARCHIVE_BYTES
+        size_bytes, limit = int(headers.get(b"content-length", 0)), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+        if size_bytes > limit and scope["method"] == "PUT":
+            try:
+                limit = await read(_upload_limit, scope["path"], headers.get(b"authorization", b""), size_bytes)
+            except Refused as refusal:
+                await _refuse(send, refusal.status, refusal.code, str(refusal))
+                return
         if b"transfer-encoding" in headers:
             await _refuse(send, 411, "length_required", "Send the request with a Content-Length.")
-        elif int(headers.get(b"content-length", 0)) > limit:
+        elif size_bytes > limit:
             await _refuse(send, 413, "too_large", f"The request is larger than {format_bytes(limit)}. Send less.")
         else:
             await self._application(scope, receive, send)

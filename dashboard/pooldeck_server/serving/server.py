@@ -6,6 +6,7 @@ import gc
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from django.urls import get_resolver
 
 from pooldeck import browser, lifetime
 from pooldeck.client import config
+from pooldeck.courier import parcel
 from pooldeck.protocol import limits
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.links import sign_in_path
@@ -25,6 +27,7 @@ from pooldeck_server.pools.models import Pool
 from pooldeck_server.serving import startup
 from pooldeck_server.serving.listening import Listener
 from pooldeck_server.serving.stack import build_application
+from pooldeck_server.storage import stores
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(listener: Listener, options: ServeOptions) -> None:
+    stores.check_configured()
     admin, sign_in = startup.sign_in_admin(listener.url)
     with contextlib.ExitStack() as children:
         if options.agent:
@@ -63,6 +67,9 @@ def serve(listener: Listener, options: ServeOptions) -> None:
         get_resolver().check()  # Loads every view now, not on the first request.
         link = "" if options.quiet else address + sign_in_path(accounts.create_sign_in_link(admin, admin.user))
         connection.close()
+
+        # Django spools each upload there, and /tmp is often small, or held in memory.
+        tempfile.tempdir = str(settings.STATE_DIR)
 
         def announce() -> None:
             # What is loaded by now stays for ever; the collector need not walk it again.
@@ -99,4 +106,6 @@ def _banner(address: str, link: str, username: str, sign_in: config.SignIn) -> s
     lines = [f"Pooldeck is running at {address}", f"Sign in as {username} (works once): {link}"]
     if (current := config.current_sign_in()).url != sign_in.url:
         lines.append(f"Commands here still go to {current.url}; `pooldeck login {sign_in.url}` changes that.")
+    if parcel.waiting():
+        lines.append("Runs logged on this machine are waiting; `pooldeck sync` delivers them.")
     return "\n".join([*lines, f"Data is in {config.home()}. Ctrl-C stops the server; running tasks carry on."])

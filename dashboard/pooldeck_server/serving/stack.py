@@ -1,4 +1,4 @@
-"""The ASGI application: pages and API, static files, sockets, and the scheduler's lifetime."""
+"""The ASGI application: pages and API, static files, sockets, and the lifetime of the background threads."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from servestatic import ServeStaticASGI
 from pooldeck_server.scheduling.loop import Scheduler
 from pooldeck_server.serving.body_limit import BodyLimit
 from pooldeck_server.sockets.routing import router
+from pooldeck_server.upkeep.loop import Upkeep
 
 
 def build_application() -> Any:
@@ -25,10 +26,12 @@ def build_application() -> Any:
 
 
 async def _lifespan(scope: Any, receive: Any, send: Any) -> None:
-    scheduler = Scheduler()
+    scheduler, upkeep = Scheduler(), Upkeep()
     await receive()
     await sync_to_async(scheduler.start)()
+    upkeep.start()
     await send({"type": "lifespan.startup.complete"})
     await receive()
+    upkeep.stop()
     await sync_to_async(scheduler.stop)()
     await send({"type": "lifespan.shutdown.complete"})

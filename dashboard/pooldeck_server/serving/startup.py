@@ -15,7 +15,10 @@ def migrate() -> None:
     loader = executor.loader
     assert loader.applied_migrations is not None and loader.disk_migrations is not None
     if loader.applied_migrations.keys() - loader.disk_migrations.keys():
-        raise PooldeckError(f"The data in {config.home()} is from a newer Pooldeck. Upgrade this one.")
+        raise PooldeckError(
+            f"The data in {config.home()} is from a newer Pooldeck, or an unreleased one. "
+            "Upgrade this one, or set POOLDECK_HOME elsewhere."
+        )
     if executor.migration_plan(loader.graph.leaf_nodes()):
         call_command("migrate", verbosity=0, skip_checks=True)
 

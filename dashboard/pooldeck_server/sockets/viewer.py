@@ -23,6 +23,7 @@ from pooldeck_server.telemetry.models import Stream
 from pooldeck_server.telemetry.selectors import stream_by_key
 
 CLOSE_SIGNED_OUT = 4401
+RUN_TOPICS = ("run", "log/run", "metrics/run")
 TOPICS = 1000
 TOPIC_CHARS = 100
 BACKLOG_CHARS = 8_000_000
@@ -147,9 +148,10 @@ class ViewerConsumer(Consumer):
 def _resolve(caller: Caller, topic: str) -> Stream | None:
     """Raise NotFound unless the caller may follow the topic."""
     view, _, key = topic.partition("/")
-    if view in feeds.VIEWS and not topic.startswith("log/node/"):
+    if view in feeds.VIEWS:
         return stream_by_key(caller, key)
-    if topic in (live.RUNS, live.POOLS) or (view == "run" and str(runs.run(caller, key).uuid) == key):
+    about, _, run_id = topic.rpartition("/")
+    if topic in (live.RUNS, live.POOLS) or (about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id):
         return None
     raise NotFound("There is no such topic. docs/protocol.md lists them.")
 

@@ -4,9 +4,12 @@ Steps and times are stored as differences. Shuffling puts like bytes together, s
 float32-precision value costs almost nothing, and no bit is lost.
 """
 
+import itertools
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pooldeck_server.telemetry.samples import Floats, Integers, Samples, group_starts
 
@@ -17,32 +20,44 @@ _COLUMN_COUNTS = {POINTS: 3, MINUTES: 6}
 MINUTE_MS = 60_000
 
 
-def _pack(layout: int, step: Integers, time_ms: Integers, *values: Floats) -> bytes:
-    columns = [np.diff(step, prepend=0), np.diff(time_ms, prepend=0), *(column.view(np.int64) for column in values)]
-    shuffled = np.stack(columns).view(np.uint8).reshape(len(columns), -1, 8).transpose(0, 2, 1)
-    return bytes([layout]) + zlib.compress(shuffled.tobytes())
+def _pack(layout: int, starts: NDArray[np.intp], step: Integers, time_ms: Integers, *values: Floats) -> Iterator[bytes]:
+    columns = np.stack([np.diff(step, prepend=0), np.diff(time_ms, prepend=0), *(one.view(np.int64) for one in values)])
+    columns[:2, starts] = step[starts], time_ms[starts]
+    shuffled = columns.view(np.uint8).reshape(len(columns), -1, 8).transpose(0, 2, 1)
+    for start, end in itertools.pairwise([*starts.tolist(), len(step)]):
+        # Clearing zlib's full tables would cost a small chunk several times its compression.
+        compressor = zlib.compressobj(wbits=11, memLevel=4) if end - start < 100 else zlib.compressobj()
+        yield bytes([layout]) + compressor.compress(shuffled[:, :, start:end].tobytes()) + compressor.flush()
 
 
-def pack_points(samples: Samples) -> bytes:
-    return _pack(POINTS, samples.step, samples.time_ms, samples.last)
+def pack_points(samples: Samples, starts: NDArray[np.intp]) -> list[bytes]:
+    """A chunk for each run of rows that begins at one of `starts`."""
+    return list(_pack(POINTS, starts, samples.step, samples.time_ms, samples.last))
 
 
 def pack_minutes(samples: Samples, origin_ms: int) -> bytes:
     """One row for each minute of the clock; `origin_ms` is the Unix time from which the samples count."""
-    starts = group_starts((samples.time_ms + origin_ms) // MINUTE_MS)
-    minutes = samples.merged(starts)
-    counts = np.add.reduceat(1.0 - samples.nonfinite, starts)
-    with np.errstate(invalid="ignore"):
-        means = np.add.reduceat(np.nan_to_num(samples.min), starts) / counts
-    return _pack(MINUTES, minutes.step, minutes.time_ms, means, minutes.min, minutes.max, counts)
+    minutes = samples.merged(group_starts((samples.time_ms + origin_ms) // MINUTE_MS))
+    values = (minutes.mean, minutes.min, minutes.max, minutes.finite.astype(np.float64))
+    return next(_pack(MINUTES, np.array([0]), minutes.step, minutes.time_ms, *values))
 
 
-def unpack(data: bytes) -> Samples:
-    layout = data[0]
-    shuffled = np.frombuffer(zlib.decompress(data[1:]), np.uint8).reshape(_COLUMN_COUNTS[layout], 8, -1)
-    columns = np.ascontiguousarray(shuffled.transpose(0, 2, 1)).view(np.int64)[:, :, 0]
-    step, time_ms, values = columns[0].cumsum(), columns[1].cumsum(), columns[2:].view(np.float64)
-    if layout == POINTS:
-        return Samples.of_points(step, time_ms, values[0])
-    mean, low, high, _ = values
-    return Samples(step, time_ms, mean, mean, low, high, np.zeros_like(step))
+def unpack(*chunks: bytes) -> Samples:
+    """Several as one, in their order."""
+    parts = []
+    for layout, alike in itertools.groupby(chunks, key=lambda data: data[0]):
+        columns = np.concatenate([_columns(data) for data in alike], axis=1)
+        step, time_ms, values = columns[0], columns[1], columns[2:].view(np.float64)
+        if layout == POINTS:
+            parts.append(Samples.of_points(step, time_ms, values[0]))
+        else:
+            mean, low, high, count = values
+            parts.append(Samples(step, time_ms, mean, mean, low, high, mean, count.astype(np.int64), 0 * step))
+    return parts[0] if len(parts) == 1 else Samples.joined(parts)
+
+
+def _columns(data: bytes) -> Integers:
+    shuffled = np.frombuffer(zlib.decompress(data[1:]), np.uint8).reshape(_COLUMN_COUNTS[data[0]], 8, -1)
+    columns = shuffled.transpose(0, 2, 1).copy().view(np.int64)[:, :, 0]
+    columns[:2] = columns[:2].cumsum(axis=1)
+    return columns

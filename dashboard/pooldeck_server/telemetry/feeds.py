@@ -1,7 +1,7 @@
-"""What viewers get of a stream: a snapshot, then a delta per batch. Each carries the stream's cursor.
+"""What viewers get of a stream: a snapshot, then a delta per batch.
 
-A topic is "<view>/<stream key>". The views are `card` (a few series and the last line), `points`
-(every new point, for charts) and `log`.
+`card/<stream key>` has a few series and the last line, and `points/<stream key>` every new point; both
+carry the stream's cursor. `log/run/<id>` has the new lines of all of a run's streams, by their numbers.
 """
 
 from collections.abc import Mapping
@@ -9,14 +9,14 @@ from typing import Any
 
 from django.utils import timezone
 
-from pooldeck.protocol.batch import Batch
+from pooldeck.protocol.batch import Batch, Column
 from pooldeck_server import live
-from pooldeck_server.telemetry import logs, points, series
-from pooldeck_server.telemetry.models import Kind, LogBlock, Stream
-from pooldeck_server.telemetry.samples import Samples, json_numbers
+from pooldeck_server.telemetry import logs, sources
+from pooldeck_server.telemetry.log_blocks import Block
+from pooldeck_server.telemetry.models import Kind, Stream
+from pooldeck_server.telemetry.samples import json_number
 
-VIEWS = ("card", "points", "log")
-CARD_METRICS = 4
+VIEWS = ("card", "points")
 CARD_POINTS = 300
 CARD_LINE_CHARS = 400
 # A larger delta is cut or left out; the page then reads what it lacks.
@@ -24,71 +24,74 @@ DELTA_POINTS = 5000
 DELTA_LINES = 300
 
 Content = dict[str, Any]
+Columns = Mapping[tuple[str, str], Column]
 
 
 def snapshot(view: str, stream: Stream | None) -> Content:
     """Call inside `consistent_read`. There is no stream until the first batch."""
     if stream is None or view == "points":
         return {"cursor": stream.stored_seq if stream else 0}
-    if view == "log":
-        return _log_content(stream, logs.tail(stream, stream.line_count + 1, DELTA_LINES))
-    wanted = [*stream.series.filter(kind=Kind.METRIC)[:CARD_METRICS], *stream.series.filter(kind=Kind.READING)]
-    return _card_content(stream, series.recent(stream, wanted, CARD_POINTS))
+    metrics = stream.series.filter(kind=Kind.METRIC, name__in=list(dict(stream.card_metrics)))
+    found = sources.recent(stream, [*metrics, *stream.series.filter(kind=Kind.READING)], CARD_POINTS)
+    columns = {key: Column(one.step.tolist(), one.time_ms.tolist(), one.last.tolist()) for key, one in found.items()}
+    return _card_content(stream, columns)
 
 
-def publish(stream: Stream, batch: Batch, block: LogBlock | None = None) -> None:
+def publish(stream: Stream, batch: Batch, block: Block | None = None) -> None:
     live.publish(f"card/{stream.key}", lambda: _card_delta(stream, batch))
     if batch.metrics or batch.readings:
         live.publish(f"points/{stream.key}", lambda: _points_delta(stream, batch))
-    if block or batch.open_lines:
-        live.publish(f"log/{stream.key}", lambda: _log_delta(stream, batch, block))
+    if stream.attempt and batch.metrics:
+        live.changed(live.metrics_topic(stream.attempt.run.uuid))
+    if stream.attempt and (block or batch.open_lines):
+        live.publish(f"log/run/{stream.attempt.run.uuid}", lambda: _log_delta(stream, block))
 
 
-def _series_content(stream: Stream, found: Mapping[points.SeriesKey, Samples]) -> Content:
-    origin = series.origin_ms(stream)
+def _columns_of(batch: Batch) -> Columns:
+    kinds = ((Kind.METRIC.value, batch.metrics), (Kind.READING.value, batch.readings))
+    return {(kind, name): column for kind, columns in kinds for name, column in columns.items()}
+
+
+def _series_content(stream: Stream, columns: Columns, count: int) -> Content:
+    origin_ms = stream.origin_ms
     return {
         f"{kind}:{name}": {
-            "step": samples.step.tolist(),
-            "time": ((samples.time_ms + origin) / 1000).tolist(),
-            "value": json_numbers(samples.last),
+            "step": list(column.steps[-count:]),
+            "time": [(origin_ms + time_ms) / 1000 for time_ms in column.times_ms[-count:]],
+            "value": list(map(json_number, column.values[-count:])),
         }
-        for (kind, name), samples in found.items()
+        for (kind, name), column in columns.items()
     }
 
 
-def _card_content(stream: Stream, found: Mapping[points.SeriesKey, Samples]) -> Content:
+def _card_content(stream: Stream, columns: Columns) -> Content:
     line = next(filter(str.strip, reversed(stream.open_lines.values())), stream.last_line)
     return {
         "cursor": stream.stored_seq,
         "now": timezone.now().timestamp(),
-        "series": _series_content(stream, found),
+        "series": _series_content(stream, columns, CARD_POINTS),
         "line": line[:CARD_LINE_CHARS],
     }
 
 
 def _card_delta(stream: Stream, batch: Batch) -> Content:
-    metrics = stream.series.filter(kind=Kind.METRIC).values_list("name", flat=True)
-    shown = set(metrics[:CARD_METRICS]) if batch.metrics else set()
-    found = {
-        (kind, name): Samples.of_columns([column])[-CARD_POINTS:]
-        for (kind, name), column in points.columns_of(batch).items()
-        if kind == Kind.READING or name in shown
-    }
-    return _card_content(stream, found)
+    metrics = {name: batch.metrics[name] for name, _ in stream.card_metrics if name in batch.metrics}
+    return _card_content(stream, _columns_of(Batch(metrics, batch.readings)))
 
 
 def _points_delta(stream: Stream, batch: Batch) -> Content:
-    columns = points.columns_of(batch)
-    if sum(len(column.values) for column in columns.values()) > DELTA_POINTS:
+    if batch.record_count() - len(batch.lines.texts) > DELTA_POINTS:
         return {"cursor": stream.stored_seq, "reload": True}
-    found = {key: Samples.of_columns([column]) for key, column in columns.items()}
-    return {"cursor": stream.stored_seq, "series": _series_content(stream, found)}
+    return {"cursor": stream.stored_seq, "series": _series_content(stream, _columns_of(batch), DELTA_POINTS)}
 
 
-def _log_content(stream: Stream, lines: list[logs.Line]) -> Content:
-    return {"cursor": stream.stored_seq, "lines": lines, "open_lines": logs.open_lines(stream)}
-
-
-def _log_delta(stream: Stream, batch: Batch, block: LogBlock | None) -> Content:
-    skip = max(0, len(batch.lines.texts) - DELTA_LINES)
-    return _log_content(stream, logs.shaped(stream, block.first_line, batch.lines, skip) if block else [])
+def _log_delta(stream: Stream, block: Block | None) -> Content:
+    assert stream.attempt is not None
+    source = {"task": stream.attempt.task.name, "attempt": stream.attempt.number}
+    texts = block.text.split("\n") if block else []
+    numbers = range(block.first_line, block.first_line + len(texts))[-DELTA_LINES:] if block else []
+    return {
+        **source,
+        "lines": [logs.shaped(block, number, texts, {stream.pk: source}) for number in numbers if block],
+        "open_lines": [{**source, "stream": name, "text": text} for name, text in stream.open_lines.items()],
+    }

@@ -2,24 +2,27 @@
 
 import logging
 from datetime import datetime
+from typing import Any
 
 from django.db import OperationalError, transaction
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Batch, Column, Envelope, decode
 from pooldeck.protocol.messages import Ack
-from pooldeck.protocol.records import Malformed
+from pooldeck.protocol.records import Malformed, load
+from pooldeck.protocol.tracking import Description
 from pooldeck_server import live
 from pooldeck_server.database import quick_filter, quick_save
+from pooldeck_server.errors import Refused
 from pooldeck_server.pools.models import Node
-from pooldeck_server.runs import reports
+from pooldeck_server.runs import descriptions, reports
 from pooldeck_server.runs.models import Attempt
-from pooldeck_server.telemetry import feeds, logs, points
+from pooldeck_server.telemetry import feeds, log_blocks, points, sealing
 from pooldeck_server.telemetry.models import Stream
 
 log = logging.getLogger(__name__)
 
-_POINT_FIELDS = ("stored_seq", "unsealed_batches", "unsealed_points")
+_POINT_FIELDS = ("stored_seq", *points.STREAM_FIELDS)
 
 
 class OutOfOrder(Exception):
@@ -27,7 +30,7 @@ class OutOfOrder(Exception):
 
 
 def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime) -> Ack:
-    stream = _stream_of("attempt", attempt)
+    stream = stream_of("attempt", attempt)
     if envelope.seq <= stream.stored_seq:
         return Ack(envelope.attempt, envelope.seq)
     if envelope.previous > stream.stored_seq:
@@ -48,7 +51,7 @@ def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime
     return Ack(envelope.attempt, envelope.seq)
 
 
-def _stream_of(field: str, owner: Attempt | Node) -> Stream:
+def stream_of(field: str, owner: Attempt | Node) -> Stream:
     (stream,) = quick_filter(Stream, **{field: owner.pk}) or [Stream.objects.create(**{field: owner})]
     setattr(stream, field, owner)
     return stream
@@ -72,14 +75,15 @@ def _reject(attempt: Attempt, envelope: Envelope, reason: str) -> Ack:
 def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> None:
     if batch.started:
         reports.started(attempt, batch.started, now)
+    batch.dropped += sum(not _describe(attempt, description) for description in batch.descriptions)
     has_new_series = points.append(stream, batch)
-    block = logs.append(stream, batch)
+    block = log_blocks.append(stream, batch)
     stream.dropped_records = min(stream.dropped_records + batch.dropped, limits.INTEGER)
     feeds.publish(stream, batch, block)
     if batch.facts:
         reports.stated(attempt, batch.facts)
     if batch.ended:
-        points.seal(stream)
+        sealing.seal(stream)
         reports.ended(attempt, batch.ended, now)
     quick_save(stream, *_POINT_FIELDS, "missing_batches", "dropped_records", "line_count", "last_line", "open_lines")
     # Cards and charts are laid out by the series that there are.
@@ -87,9 +91,25 @@ def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> Non
         live.changed(live.run_topic(attempt.run.uuid), live.RUNS)
 
 
+def _describe(attempt: Attempt, description: dict[str, Any]) -> bool:
+    try:
+        with transaction.atomic():
+            descriptions.apply(attempt, load(Description, description))
+    except (Malformed, Refused):
+        return False
+    return True
+
+
+def seal_silent(attempt: Attempt) -> None:
+    """It may never return, and unsealed points take several times the room."""
+    stream = stream_of("attempt", attempt)
+    sealing.seal(stream)
+    quick_save(stream, *_POINT_FIELDS)
+
+
 def store_node_readings(node: Node, readings: dict[str, float], now: datetime) -> None:
     """These come with the heartbeat and are not spooled, so an outage leaves a gap."""
-    stream = _stream_of("node", node)
+    stream = stream_of("node", node)
     stream.stored_seq += 1
     time_ms = max(0, round((now - stream.origin).total_seconds() * 1000))
     batch = Batch(readings={name: Column() for name in readings})

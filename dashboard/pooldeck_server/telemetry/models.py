@@ -14,6 +14,14 @@ class Stream(models.Model):
     node = models.OneToOneField(Node, models.CASCADE, null=True, related_name="stream")
     # Every batch up to this number is dealt with. It is also the viewers' cursor.
     stored_seq = models.BigIntegerField(default=0)
+    # For a script outside any pool: how far into its outbox those batches reach.
+    position = models.BigIntegerField(default=0)
+    series_count = models.IntegerField(default=0)
+    next_step = models.BigIntegerField(default=0)
+    # Pairs of name and latest value, for the first few metrics.
+    card_metrics = models.JSONField(default=list)
+    # Of its chunks and log lines.
+    stored_bytes = models.BigIntegerField(default=0)
     unsealed_batches = models.IntegerField(default=0)
     unsealed_points = models.IntegerField(default=0)
     line_count = models.BigIntegerField(default=0)
@@ -39,6 +47,10 @@ class Stream(models.Model):
         assert self.node is not None
         return self.node.created_at
 
+    @property
+    def origin_ms(self) -> int:
+        return round(self.origin.timestamp() * 1000)
+
 
 class Kind(models.TextChoices):
     """Metrics come from users' code and are kept whole. Readings come from the hardware."""
@@ -51,8 +63,6 @@ class Series(models.Model):
     stream = models.ForeignKey(Stream, models.CASCADE, related_name="series", db_index=False)
     kind = models.CharField(max_length=8, choices=Kind)
     name = models.CharField(max_length=limits.METRIC_NAME_CHARS)
-    # Metrics only. Here and below, null stands for NaN, which SQLite cannot hold.
-    last = models.FloatField(null=True)
 
     class Meta:
         ordering = ["pk"]
@@ -63,7 +73,7 @@ class Series(models.Model):
 
 
 class JournalEntry(models.Model):
-    """One batch's points, in the protocol's encoding, until they are sealed into chunks."""
+    """One batch's points, as rows of `journal.ROW`, until they are sealed into chunks."""
 
     stream = models.ForeignKey(Stream, models.CASCADE, related_name="journal")
     body = models.BinaryField()
@@ -72,27 +82,37 @@ class JournalEntry(models.Model):
         return f"Journal entry {self.pk}"
 
 
+OUTLINE_FIELDS = (
+    *("count", "nonfinite_count", "min_step", "max_step", "min_time_ms", "max_time_ms"),
+    *("first", "last", "min", "max", "mean"),
+)
+
+
 class Chunk(models.Model):
     """Consecutive points of a series, compressed, with enough beside them to chart without decoding."""
 
-    series = models.ForeignKey(Series, models.CASCADE, related_name="chunks")
+    series = models.ForeignKey(Series, models.CASCADE, related_name="chunks", db_index=False)
     count = models.IntegerField()
     nonfinite_count = models.IntegerField()
     min_step = models.BigIntegerField()
     max_step = models.BigIntegerField()
     min_time_ms = models.BigIntegerField()
     max_time_ms = models.BigIntegerField()
+    # Here and below, null stands for NaN, which SQLite cannot hold.
     first = models.FloatField(null=True)
     last = models.FloatField(null=True)
     min = models.FloatField(null=True)
     max = models.FloatField(null=True)
+    mean = models.FloatField(null=True)
     # Set on readings that are still at full rate: the time of the newest.
     full_rate_at = models.DateTimeField(null=True)
     data = models.BinaryField()
 
     class Meta:
         indexes = [
-            models.Index(fields=["full_rate_at"], condition=models.Q(full_rate_at__isnull=False), name="to_roll_up")
+            # It covers a chart's query, which then reads no page of data.
+            models.Index(fields=["series", "id", *OUTLINE_FIELDS], name="chunk_outlines"),
+            models.Index(fields=["full_rate_at"], condition=models.Q(full_rate_at__isnull=False), name="to_roll_up"),
         ]
 
     def __str__(self) -> str:
@@ -110,6 +130,8 @@ class MetricSummary(models.Model):
     mean = models.FloatField(null=True)
     finite_count = models.BigIntegerField()
     count = models.BigIntegerField()
+    # Unix time of `last`, which an older attempt's late records must not replace.
+    last_time_ms = models.BigIntegerField()
 
     class Meta:
         ordering = ["pk"]
@@ -121,15 +143,17 @@ class MetricSummary(models.Model):
 
 
 class LogBlock(models.Model):
-    """One batch's lines, in the protocol's encoding, compressed. Its key is the cursor of a run's log."""
+    """Consecutive lines of a run's log, compressed. Lines are numbered from 1, across all its tasks."""
 
-    run = models.ForeignKey(Run, models.CASCADE, related_name="+")
-    stream = models.ForeignKey(Stream, models.CASCADE, related_name="log_blocks")
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_index=False)
     first_line = models.BigIntegerField()
+    count = models.IntegerField()
+    # Before compression.
+    size_bytes = models.IntegerField()
     data = models.BinaryField()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["stream", "first_line"], name="one_block_per_line")]
+        constraints = [models.UniqueConstraint(fields=["run", "first_line"], name="one_block_per_line")]
 
     def __str__(self) -> str:
         return f"Log block {self.pk}"

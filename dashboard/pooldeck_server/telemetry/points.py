@@ -1,35 +1,33 @@
-"""Writing points: a journal row per batch, sealed into chunks when enough have gathered."""
+"""Writing a batch's points: its series, its journal row and the run's summaries."""
 
-import math
-from collections import defaultdict
-from collections.abc import Container
-from datetime import datetime, timedelta
+from django.db.models import F
 
-import numpy as np
-from django.conf import settings
-from django.db import connection
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Batch, Column
+from pooldeck_server.database import rows_among, write_many
+from pooldeck_server.runs.descriptions import note_names
+from pooldeck_server.runs.models import KnownName, Run
+from pooldeck_server.telemetry import journal, sealing
+from pooldeck_server.telemetry.models import Kind, Stream
+from pooldeck_server.telemetry.samples import group_starts, json_number, nan_as_none
 
-from pooldeck.protocol.batch import Batch, Column, decode_stored, encode
-from pooldeck_server.telemetry import chunks
-from pooldeck_server.telemetry.models import Chunk, Kind, Stream
-from pooldeck_server.telemetry.samples import Samples
-
-SEAL_AT_BATCHES = 1000
-SEAL_AT_POINTS = 100_000
-CHUNK_POINTS = 1000
-ROLL_UP_CHUNKS = 200
+CARD_METRICS = 4
+READING_NAMES = 10_000
+# What `append` changes in a stream.
+STREAM_FIELDS = ("series_count", "next_step", "card_metrics", "stored_bytes", "unsealed_batches", "unsealed_points")
 
 # These run for every batch, where the ORM would cost more than the write.
-_JOURNAL = "INSERT INTO telemetry_journalentry (stream_id, body) VALUES (%s, %s)"
-_ADD_SERIES = """
-    INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, %s, %s) ON CONFLICT DO NOTHING
-"""
-_SET_LAST = "UPDATE telemetry_series SET last = %s WHERE stream_id = %s AND kind = 'metric' AND name = %s"
+_FIND_SERIES = "SELECT name, id FROM telemetry_series WHERE stream_id = %s AND kind = %s AND name IN ({})"
+_ADD_SERIES = "INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, %s, %s)"
+_FIND_SUMMARIES = "SELECT name FROM telemetry_metricsummary WHERE run_id = %s AND name IN ({})"
 _SUMMARISE = """
-    INSERT INTO telemetry_metricsummary AS old (run_id, name, last, min, max, mean, finite_count, count)
-    VALUES (%s, %s, %s, %s, %s, %s, %s, %s)
+    INSERT INTO telemetry_metricsummary AS old (run_id, name, last, min, max, mean, finite_count, count, last_time_ms)
+    VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s)
     ON CONFLICT (run_id, name) DO UPDATE SET
-        last = excluded.last,
+        last = CASE WHEN excluded.last_time_ms < old.last_time_ms THEN old.last ELSE excluded.last END,
+        last_time_ms = CASE
+            WHEN excluded.last_time_ms < old.last_time_ms THEN old.last_time_ms ELSE excluded.last_time_ms
+        END,
         min = CASE WHEN old.min IS NULL OR excluded.min < old.min THEN excluded.min ELSE old.min END,
         max = CASE WHEN old.max IS NULL OR excluded.max > old.max THEN excluded.max ELSE old.max END,
         mean = COALESCE(
@@ -42,100 +40,66 @@ _SUMMARISE = """
         count = old.count + excluded.count
 """
 
-SeriesKey = tuple[str, str]
-
-
-def columns_of(batch: Batch) -> dict[SeriesKey, Column]:
-    return {
-        **{(Kind.METRIC.value, name): column for name, column in batch.metrics.items()},
-        **{(Kind.READING.value, name): column for name, column in batch.readings.items()},
-    }
-
 
 def append(stream: Stream, batch: Batch) -> bool:
-    """Return whether the batch began a new series. The caller saves the stream."""
-    columns = columns_of(batch)
-    if not columns:
+    """Return whether the batch began a new series. Past the limit on names, it drops and counts points.
+
+    The caller saves the stream.
+    """
+    count_before = stream.series_count
+    metric_ids = _series_ids(stream, Kind.METRIC, batch.metrics, batch)
+    reading_ids = _series_ids(stream, Kind.READING, batch.readings, batch)
+    if not metric_ids and not reading_ids:
         return False
-    with connection.cursor() as cursor:
-        cursor.execute(_JOURNAL, [stream.pk, encode(Batch(batch.metrics, batch.readings))])
-        cursor.executemany(_ADD_SERIES, [(stream.pk, kind, name) for kind, name in columns])
-        has_new_series = cursor.rowcount > 0
-        if batch.metrics and stream.attempt:
-            metrics = batch.metrics.items()
-            cursor.executemany(_SET_LAST, [(_or_null(column.values[-1]), stream.pk, name) for name, column in metrics])
-            cursor.executemany(
-                _SUMMARISE, [(stream.attempt.run_id, name, *_summary(column)) for name, column in metrics]
-            )
+    points = journal.of_columns(metric_ids + reading_ids, [*batch.metrics.values(), *batch.readings.values()])
+    journal.append(stream.pk, points)
+    if metric_ids:
+        _summarise(stream, batch.metrics, points[: sum(len(column.values) for column in batch.metrics.values())])
     stream.unsealed_batches += 1
-    stream.unsealed_points += sum(len(column.values) for column in columns.values())
-    if stream.unsealed_batches >= SEAL_AT_BATCHES or stream.unsealed_points >= SEAL_AT_POINTS:
-        seal(stream)
-    return has_new_series
+    stream.unsealed_points += len(points)
+    if sealing.is_due(stream):
+        sealing.seal(stream)
+    return stream.series_count > count_before
 
 
-def _or_null(value: float) -> float | None:
-    return None if math.isnan(value) else float(value)
+def _series_ids(stream: Stream, kind: Kind, columns: dict[str, Column], batch: Batch) -> list[int]:
+    """In the order of `columns`, from which it removes those that have no room."""
+    ids = dict(rows_among(_FIND_SERIES, stream.pk, kind.value, among=list(columns)))
+    if missing := [name for name in columns if name not in ids]:
+        if kind == Kind.METRIC:
+            admitted = _admit_metrics(stream, missing)
+        else:
+            admitted = missing[: max(0, READING_NAMES - stream.series.filter(kind=kind).count())]
+        write_many(_ADD_SERIES, [(stream.pk, kind.value, name) for name in admitted])
+        ids.update(rows_among(_FIND_SERIES, stream.pk, kind.value, among=admitted))
+        stream.series_count += len(admitted)
+        batch.dropped += sum(len(columns.pop(name).values) for name in missing if name not in ids)
+    return [ids[name] for name in columns]
 
 
-def _summary(column: Column) -> tuple[float | None, ...]:
-    finite = list(filter(math.isfinite, column.values))
-    low = high = mean = None
-    if finite:
-        low, high = min(finite), max(finite)
-        # Values near the largest float overflow a plain sum, and rounding can still carry this one over.
-        mean = min(max(sum(value / len(finite) for value in finite), low), high)
-    return _or_null(column.values[-1]), low, high, mean, len(finite), len(column.values)
+def _admit_metrics(stream: Stream, names: list[str]) -> list[str]:
+    assert stream.attempt is not None
+    run = Run.objects.filter(pk=stream.attempt.run_id)
+    project_id, count = run.values_list("project_id", "metric_count").get()
+    known = {name for (name,) in rows_among(_FIND_SUMMARIES, stream.attempt.run_id, among=names)}
+    fresh = [name for name in names if name not in known][: limits.METRIC_NAMES - count]
+    run.update(metric_count=F("metric_count") + len(fresh))
+    note_names(project_id, KnownName.Kind.METRIC, fresh)
+    known.update(fresh)
+    return [name for name in names if name in known]
 
 
-def read_journal(stream: Stream, only: Container[str] | None = None) -> dict[SeriesKey, Samples]:
-    gathered = defaultdict(list)
-    for body in stream.journal.order_by("pk").values_list("body", flat=True):
-        for key, column in columns_of(decode_stored(bytes(body), only)).items():
-            gathered[key].append(column)
-    return {key: Samples.of_columns(columns) for key, columns in gathered.items()}
+def _summarise(stream: Stream, metrics: dict[str, Column], points: journal.Points) -> None:
+    assert stream.attempt is not None
+    whole = journal.as_samples(points).merged(group_starts(points["series"]))
+    values = map(nan_as_none, (whole.last, whole.min, whole.max, whole.mean))
+    counts = (whole.finite, whole.finite + whole.nonfinite, whole.time_ms + stream.origin_ms)
+    table = zip(metrics, *values, *(column.tolist() for column in counts), strict=True)
+    write_many(_SUMMARISE, [(stream.attempt.run_id, *row) for row in table])
 
-
-def seal(stream: Stream) -> None:
-    """The caller saves the stream."""
-    series_ids = {(kind, name): pk for pk, kind, name in stream.series.values_list("pk", "kind", "name")}
-    Chunk.objects.bulk_create(
-        _chunk(
-            series_ids[key], samples[start : start + CHUNK_POINTS], stream.origin if key[0] == Kind.READING else None
-        )
-        for key, samples in read_journal(stream).items()
-        for start in range(0, len(samples), CHUNK_POINTS)
-    )
-    stream.journal.all().delete()
-    stream.unsealed_batches = stream.unsealed_points = 0
-
-
-def _chunk(series_id: int, samples: Samples, reading_origin: datetime | None) -> Chunk:
-    whole, newest_ms = samples.merged(np.array([0])), int(samples.time_ms.max())
-    return Chunk(
-        series_id=series_id,
-        count=len(samples),
-        nonfinite_count=int(whole.nonfinite[0]),
-        min_step=int(samples.step.min()),
-        max_step=int(samples.step.max()),
-        min_time_ms=int(samples.time_ms.min()),
-        max_time_ms=newest_ms,
-        first=_or_null(whole.first[0]),
-        last=_or_null(whole.last[0]),
-        min=_or_null(whole.min[0]),
-        max=_or_null(whole.max[0]),
-        full_rate_at=reading_origin and reading_origin + timedelta(milliseconds=newest_ms),
-        data=chunks.pack_points(samples),
-    )
-
-
-def roll_up_old_readings(now: datetime) -> int:
-    """Reduce some old chunks of readings to a row a minute; return how many."""
-    cutoff = now - timedelta(days=settings.FULL_RATE_READINGS_DAYS)
-    old = list(Chunk.objects.filter(full_rate_at__lt=cutoff)[:ROLL_UP_CHUNKS])
-    for chunk in old:
-        assert chunk.full_rate_at is not None
-        origin_ms = round(chunk.full_rate_at.timestamp() * 1000) - chunk.max_time_ms
-        chunk.data, chunk.full_rate_at = chunks.pack_minutes(chunks.unpack(bytes(chunk.data)), origin_ms), None
-    Chunk.objects.bulk_update(old, ["data", "full_rate_at"])
-    return len(old)
+    stream.next_step = max(stream.next_step, min(int(points["step"].max()) + 1, limits.INTEGER))
+    shown = dict(stream.card_metrics)
+    for name in [*shown, *list(metrics)[:CARD_METRICS]]:
+        if name in metrics and (name in shown or len(shown) < CARD_METRICS):
+            shown[name] = json_number(metrics[name].values[-1])
+    stream.card_metrics = list(shown.items())

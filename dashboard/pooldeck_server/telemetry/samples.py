@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pooldeck.protocol.batch import Column
-
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Each row stands for one point or for several. `min` and `max` are NaN where none was finite."""
+    """Each row stands for one point or for several. `min`, `max` and `mean` are NaN where none was finite."""
 
     step: Integers
     time_ms: Integers
@@ -24,28 +22,21 @@ class Samples:
     last: Floats
     min: Floats
     max: Floats
+    mean: Floats
+    finite: Integers
     nonfinite: Integers
 
     @classmethod
     def of_points(cls, step: Any, time_ms: Any, values: Any) -> "Samples":
         values = np.asarray(values, np.float64)
-        finite = np.isfinite(values)
-        bounds = np.where(finite, values, np.nan)
+        is_finite = np.isfinite(values)
+        bounds, finite = np.where(is_finite, values, np.nan), is_finite.astype(np.int64)
         step, time_ms = np.asarray(step, np.int64), np.asarray(time_ms, np.int64)
-        return cls(step, time_ms, values, values, bounds, bounds, (~finite).astype(np.int64))
-
-    @classmethod
-    def of_columns(cls, columns: Sequence[Column]) -> "Samples":
-        whole = Column()
-        for column in columns:
-            whole.steps += column.steps
-            whole.times_ms += column.times_ms
-            whole.values += column.values
-        return cls.of_points(whole.steps, whole.times_ms, whole.values)
+        return cls(step, time_ms, values, values, bounds, bounds, bounds, finite, 1 - finite)
 
     @classmethod
     def joined(cls, parts: Sequence["Samples"]) -> "Samples":
-        columns = zip(*(vars(part).values() for part in parts or [cls.of_columns([])]), strict=True)
+        columns = zip(*(vars(part).values() for part in parts or [cls.of_points([], [], [])]), strict=True)
         return cls(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
@@ -60,14 +51,15 @@ class Samples:
     def merged(self, starts: NDArray[np.intp]) -> "Samples":
         """One row for each run of rows that begins at one of `starts`."""
         ends = np.append(starts[1:], len(self)) - 1
+        low, high = np.fmin.reduceat(self.min, starts), np.fmax.reduceat(self.max, starts)
+        finite = np.add.reduceat(self.finite, starts)
+        # Weighted before the sum, which values near the largest float would otherwise overflow.
+        shares = self.finite / np.repeat(np.maximum(finite, 1), ends - starts + 1)
+        with np.errstate(over="ignore"):
+            mean = np.add.reduceat(np.where(self.finite > 0, self.mean, 0) * shares, starts).clip(low, high)
+        nonfinite = np.add.reduceat(self.nonfinite, starts)
         return Samples(
-            self.step[ends],
-            self.time_ms[ends],
-            self.first[starts],
-            self.last[ends],
-            np.fmin.reduceat(self.min, starts),
-            np.fmax.reduceat(self.max, starts),
-            np.add.reduceat(self.nonfinite, starts),
+            self.step[ends], self.time_ms[ends], self.first[starts], self.last[ends], low, high, mean, finite, nonfinite
         )
 
 
@@ -75,16 +67,26 @@ def group_starts(keys: NDArray[Any]) -> NDArray[np.intp]:
     return np.append(0, np.flatnonzero(keys[1:] != keys[:-1]) + 1)
 
 
-def bucketed(samples: Samples, axis: str, buckets: int) -> Samples:
-    """At most `buckets` rows of equal width. Every spike survives in some row's min or max."""
-    if not len(samples):
-        return samples
-    samples = samples[np.argsort(samples.along(axis), kind="stable")]
-    keys = position = samples.along(axis)
-    if len(samples) > buckets:
-        width = (position[-1] - position[0]) // buckets + 1
-        keys = (position - position[0]) // width
-    return samples.merged(group_starts(keys))
+@dataclass(frozen=True)
+class Grid:
+    """At most `buckets` buckets of equal width, from `low` to `high` on an axis."""
+
+    axis: str
+    low: int
+    high: int
+    buckets: int
+
+    def reduce(self, samples: Samples) -> Samples:
+        """Every spike survives in some row's min or max. Parts may be reduced first, and then their join."""
+        if not len(samples):
+            return samples
+        position = samples.along(self.axis)
+        if (position[1:] < position[:-1]).any():
+            samples = samples[np.argsort(position, kind="stable")]
+        keys = position = samples.along(self.axis)
+        if samples.finite.sum() + samples.nonfinite.sum() > self.buckets:
+            keys = (position - self.low) // ((self.high - self.low) // self.buckets + 1)
+        return samples.merged(group_starts(keys))
 
 
 def json_number(value: float | None) -> float | str:
@@ -95,8 +97,9 @@ def json_number(value: float | None) -> float | str:
 
 
 def json_numbers(values: Floats) -> list[float | str]:
-    return list(map(json_number, values.tolist()))
+    return values.tolist() if np.isfinite(values).all() else list(map(json_number, values.tolist()))
 
 
-def json_bounds(values: Floats) -> list[float | None]:
+def nan_as_none(values: Floats) -> list[float | None]:
+    """Also for the database, where null stands for NaN."""
     return [None if math.isnan(value) else value for value in values.tolist()]

@@ -1,15 +1,19 @@
+import itertools
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
-from django.db.models import Prefetch, QuerySet
+from django.db.models import QuerySet
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.errors import NotFound
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Run
-from pooldeck_server.telemetry.feeds import CARD_METRICS
-from pooldeck_server.telemetry.models import Kind, Series, Stream
+from pooldeck_server.telemetry.models import MetricSummary, Stream
 from pooldeck_server.telemetry.samples import json_number
+
+Summary = dict[str, Any]
 
 
 def streams(run: Run, task: str | None = None, attempt: int | None = None) -> QuerySet[Stream]:
@@ -29,14 +33,27 @@ def stream_by_key(caller: Caller, key: str) -> Stream | None:
     raise NotFound("There is no such task or node in your projects.")
 
 
-def card_metrics(stream_path: str) -> Prefetch:
-    """Gives each stream `card_metrics`: the first few metrics that its task logged."""
-    first = Series.objects.filter(kind=Kind.METRIC)[:CARD_METRICS]
-    return Prefetch(f"{stream_path}__series", first, to_attr="card_metrics")
+def summaries(
+    of_runs: Collection[Run], names: Collection[str] | None = None, most: int | None = None
+) -> dict[int, dict[str, Summary]]:
+    """By run and name. With `most`, a run that has more names gives only its first ones."""
+    found: dict[int, dict[str, Summary]] = {run.pk: {} for run in of_runs}
+    rows = MetricSummary.objects.values_list("run_id", "name", "last", "min", "max", "mean", "count")
+    wide = [run.pk for run in of_runs if most and names is None and run.metric_count > most]
+    rest = rows.filter(run__in=found.keys() - wide)
+    parts = [rest if names is None else rest.filter(name__in=names)]
+    parts += [rows.filter(run=run_id).order_by("name")[:most] for run_id in wide]
+    for run_id, name, last, low, high, mean, count in itertools.chain(*parts):
+        found[run_id][name] = {"last": json_number(last), "min": low, "max": high, "mean": mean, "count": count}
+    return found
 
 
-def summary(run: Run) -> dict[str, dict[str, Any]]:
-    return {
-        row.name: {"last": json_number(row.last), "min": row.min, "max": row.max, "mean": row.mean, "count": row.count}
-        for row in run.summaries.all()
-    }
+def metric_names(run_ids: Collection[int], containing: str = "") -> list[str]:
+    names = MetricSummary.objects.filter(run__in=run_ids).order_by().values_list("name", flat=True).distinct()
+    return [name for name in names if containing.casefold() in name.casefold()]
+
+
+def leading_metrics(run_ids: Collection[int]) -> list[str]:
+    """Those that the runs logged first, the most widespread first."""
+    shown = Stream.objects.filter(attempt__run__in=run_ids).order_by("pk").values_list("card_metrics", flat=True)
+    return [name for name, _ in Counter(name for metrics in shown for name, _ in metrics).most_common()]

@@ -1,21 +1,27 @@
-"""Reading points for charts."""
+"""Reading points for charts: cut to a range, then reduced to buckets."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from django.db.models import Min, QuerySet
+from django.db.models import QuerySet
 
-from pooldeck_server.database import consistent_read
-from pooldeck_server.errors import NotFound
-from pooldeck_server.telemetry import chunks, points
-from pooldeck_server.telemetry.models import Chunk, Kind, Series, Stream
-from pooldeck_server.telemetry.samples import Samples, bucketed, json_bounds, json_numbers
+from pooldeck_server.database import batched, consistent_read
+from pooldeck_server.telemetry import chunks, journal, sources
+from pooldeck_server.telemetry.models import Kind, Stream
+from pooldeck_server.telemetry.samples import Grid, Samples, json_numbers, nan_as_none
+from pooldeck_server.telemetry.sources import Source
 
-_DECODED_AT_ONCE = 500
+AXES = ("step", "time", "elapsed")
+# Few enough to stay in the processor's cache.
+_DECODED_AT_ONCE = 32
+# Of several runs, each has a share of this many rows before whole chunks stand in for their points.
+_SHARED_ROWS = 1000
+_LEAST_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Query:
     kind: str = Kind.METRIC
     buckets: int = 1000
     axis: str = "step"
-    # On the axis: steps, or Unix seconds.
+    # On the axis: steps, Unix seconds, or seconds since the run started.
     start: float = -math.inf
     end: float = math.inf
 
@@ -32,92 +38,91 @@ class Query:
 @consistent_read()
 def read(streams: QuerySet[Stream], query: Query) -> dict[str, Any]:
     """Merge the streams' series of one name. Where a task's attempts repeat steps, the newest wins."""
-    found = list(
-        Series.objects.filter(stream__in=streams, kind=query.kind, name=query.name)
-        .select_related("stream__attempt", "stream__node")
-        .order_by("-stream__attempt_id")
-    )
+    found = sources.find(streams, query.kind, [query.name])
     if not found:
-        names = (
-            Series.objects.filter(stream__in=streams, kind=query.kind).order_by("name").values_list("name", flat=True)
-        )
-        known = ", ".join(names.distinct()[:10]) or "none yet"
-        raise NotFound(f"There is no {query.kind} named {query.name!r} here. Known: {known}.", "no_such_series")
-    parts: list[Samples] = []
-    superseded_from: dict[int | None, float] = {}
-    for series in found:
-        task_id = series.stream.attempt.task_id if series.stream.attempt and query.kind == Kind.METRIC else None
-        limit = superseded_from.get(task_id, math.inf)
-        samples, lowest_step = _read_one(series, query, limit)
-        parts.append(samples)
-        if task_id:
-            superseded_from[task_id] = min(limit, lowest_step)
-    rows = bucketed(Samples.joined(parts[::-1]), query.axis, query.buckets)
+        raise sources.not_found(streams, query.kind, query.name)
+    return _reduced(found, query, query.buckets)
+
+
+@consistent_read()
+def read_by_run(streams: QuerySet[Stream], query: Query) -> list[dict[str, Any]]:
+    """As `read`, for each run that has the name."""
+    by_run = defaultdict(list)
+    for source in sources.find(streams, query.kind, [query.name]):
+        by_run[source.owner.run_id].append(source)
+    least_rows = min(query.buckets, max(_LEAST_ROWS, _SHARED_ROWS // (len(by_run) or 1)))
+    return [{"run": run_id, **_reduced(found, query, least_rows)} for run_id, found in by_run.items()]
+
+
+def _reduced(found: list[Source], query: Query, least_rows: int) -> dict[str, Any]:
+    cuts = [_Cut(source, query) for source in found]
+    extents = [extent for cut in cuts if (extent := cut.extent())]
+    low, high = (min(low for low, _ in extents), max(high for _, high in extents)) if extents else (0, 0)
+    grid = Grid(query.axis, low, high, query.buckets)
+    # A short series is decoded whole, so that enough buckets always give every point.
+    is_long = sum(cut.outlines["count"].sum() for cut in cuts) > 4 * query.buckets
+    outline_width = (high - low + 1) / least_rows if is_long else 0
+    parts = [
+        grid.reduce(part) if len(part) > query.buckets else part for cut in cuts for part in cut.parts(outline_width)
+    ]
+    rows = grid.reduce(Samples.joined(parts))
     return {
         "name": query.name,
         "step": rows.step.tolist(),
         "time": (rows.time_ms / 1000).tolist(),
-        "min": json_bounds(rows.min),
-        "max": json_bounds(rows.max),
+        "min": nan_as_none(rows.min),
+        "max": nan_as_none(rows.max),
+        "mean": nan_as_none(rows.mean),
         "first": json_numbers(rows.first),
         "last": json_numbers(rows.last),
+        "count": (rows.finite + rows.nonfinite).tolist(),
         "nonfinite": rows.nonfinite.tolist(),
-        "cursor": found[0].stream.stored_seq,
+        "origin": found[-1].owner.run_origin_ms / 1000,
+        "cursor": found[-1].owner.cursor,
     }
 
 
-def origin_ms(stream: Stream) -> int:
-    return round(stream.origin.timestamp() * 1000)
+class _Cut:
+    """A source's points within a query's range. Its positions are steps, or Unix milliseconds."""
 
+    def __init__(self, source: Source, query: Query) -> None:
+        self._source, self._axis = source, query.axis
+        self._start, self._end = query.start, query.end
+        outlines = source.outlines
+        low, high = outlines["min_step"], outlines["max_step"]
+        if query.axis != "step":
+            zero_ms = source.owner.run_origin_ms if query.axis == "elapsed" else 0
+            self._start, self._end = zero_ms + 1000 * query.start, zero_ms + 1000 * query.end
+            low, high = (outlines[field] + source.owner.origin_ms for field in ("min_time_ms", "max_time_ms"))
+        overlaps = (high >= self._start) & (low <= self._end) & (outlines["min_step"] < source.step_limit)
+        self.outlines, self._low, self._high = outlines[overlaps], low[overlaps], high[overlaps]
+        self._unsealed = self._within(journal.as_samples(source.unsealed))
 
-def _read_one(series: Series, query: Query, step_limit: float) -> tuple[Samples, float]:
-    """Return the samples in range, with Unix times, and the series' lowest step."""
-    origin = origin_ms(series.stream)
-    start, end = query.start, query.end
-    if query.axis == "time":
-        start, end = start * 1000 - origin, end * 1000 - origin
-    unsealed = points.read_journal(series.stream, {series.name}).get((series.kind, series.name), Samples.joined([]))
-    samples = Samples.joined([*_sealed(series, query, start, end, step_limit), unsealed])
-    position = samples.along(query.axis)
-    samples = samples[(start <= position) & (position <= end) & (samples.step < step_limit)]
-    lowest_steps = [series.chunks.aggregate(lowest=Min("min_step"))["lowest"], *np.sort(unsealed.step)[:1]]
-    lowest_step = min((step for step in lowest_steps if step is not None), default=math.inf)
-    return dataclasses.replace(samples, time_ms=samples.time_ms + origin), lowest_step
+    def extent(self) -> tuple[int, int] | None:
+        positions = np.concatenate([self._low, self._high, self._unsealed.along(self._axis)])
+        if not len(positions):
+            return None
+        end = min(self._end, self._source.step_limit - 1) if self._axis == "step" else self._end
+        low = math.floor(max(positions.min(), self._start))
+        return low, max(low, math.ceil(min(positions.max(), end)))
 
+    def parts(self, outline_width: float) -> Iterator[Samples]:
+        """A chunk narrower than `outline_width` counts as one sample, straight from its outline."""
+        is_inside = (self._low >= self._start) & (self._high <= self._end)
+        is_whole = is_inside & (self._high - self._low < outline_width) & (self.outlines["count"] > 1)
+        is_whole &= self.outlines["max_step"] < self._source.step_limit
+        whole = self.outlines[is_whole]
+        step, time_ms, count, nonfinite = (
+            whole[field].astype(np.int64) for field in ("max_step", "max_time_ms", "count", "nonfinite_count")
+        )
+        values = (whole[field] for field in ("first", "last", "min", "max", "mean"))
+        yield Samples(step, time_ms + self._source.owner.origin_ms, *values, count - nonfinite, nonfinite)  # type: ignore[call-arg]
+        for ids in batched(self.outlines["id"][~is_whole].astype(np.int64).tolist(), _DECODED_AT_ONCE):
+            yield self._within(chunks.unpack(*sources.chunk_data(ids)))
+        yield self._unsealed
 
-def _sealed(series: Series, query: Query, start: float, end: float, step_limit: float) -> list[Samples]:
-    """A chunk no wider than a bucket counts as one sample, straight from its row."""
-    bounds = ("min_step", "max_step") if query.axis == "step" else ("min_time_ms", "max_time_ms")
-    fields = ("pk", *bounds, "max_step", "max_time_ms", "first", "last", "min", "max", "nonfinite_count")
-    table = np.array(series.chunks.order_by("pk").values_list(*fields), np.float64).reshape(-1, len(fields))
-    table = table[(table[:, 2] >= start) & (table[:, 1] <= end)]
-    if not len(table):
-        return []
-    ids, low, high, step, time_ms, first, last, lowest, highest, nonfinite = table.T
-    width = (min(high.max(), end) - max(low.min(), start) + 1) / query.buckets
-    whole = (high - low < width) & (low >= start) & (high <= end) & (step < step_limit)
-    outlines = Samples(step.astype(int), time_ms.astype(int), first, last, lowest, highest, nonfinite.astype(int))
-    return [outlines[whole], *_decoded(ids[~whole].astype(np.int64).tolist())]
-
-
-def _decoded(chunk_ids: Sequence[int]) -> list[Samples]:
-    return [
-        chunks.unpack(bytes(data))
-        for at in range(0, len(chunk_ids), _DECODED_AT_ONCE)
-        for data in Chunk.objects.filter(pk__in=chunk_ids[at : at + _DECODED_AT_ONCE])
-        .order_by("pk")
-        .values_list("data", flat=True)
-    ]
-
-
-def recent(stream: Stream, wanted: Sequence[Series], count: int) -> dict[points.SeriesKey, Samples]:
-    """The newest points of some series. Call inside `consistent_read`."""
-    unsealed = points.read_journal(stream, {series.name for series in wanted}) if stream.unsealed_batches else {}
-    found = {}
-    for series in wanted:
-        samples = unsealed.get((series.kind, series.name), Samples.joined([]))
-        if len(samples) < count:
-            newest = series.chunks.order_by("-pk").values_list("data", flat=True)[:2]
-            samples = Samples.joined([*(chunks.unpack(bytes(data)) for data in list(newest)[::-1]), samples])
-        found[series.kind, series.name] = samples[-count:]
-    return found
+    def _within(self, samples: Samples) -> Samples:
+        samples = dataclasses.replace(samples, time_ms=samples.time_ms + self._source.owner.origin_ms)
+        position = samples.along(self._axis)
+        is_within = (self._start <= position) & (position <= self._end) & (samples.step < self._source.step_limit)
+        return samples if is_within.all() else samples[is_within]

@@ -3,13 +3,10 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
-from django.db.models import QuerySet
-
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.pools.models import Gpu
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Run, Task
-from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind
 
 
@@ -81,8 +78,14 @@ class Card:
         return self.task.run.kind == Run.Kind.BENCHMARK
 
     @property
+    def cancelling(self) -> str:
+        if self.task.job_id:
+            return "It gets SIGTERM and the pool's grace period; then all its processes are ended."
+        return "Its script is interrupted, as by Ctrl-C."
+
+    @property
     def gpus(self) -> list[Gpu]:
-        return list(self.attempt.gpus.all()) if self.attempt else []
+        return self.attempt.own_gpus if self.attempt else []
 
     @property
     def is_simulated(self) -> bool:
@@ -100,7 +103,7 @@ class Card:
     def figures(self) -> list[Gauge]:
         shown = getattr(getattr(self.attempt, "stream", None), "card_metrics", [])
         if not self.is_benchmark:
-            return [Gauge(Kind.METRIC, series.name, series.name) for series in shown[:3]]
+            return [Gauge(Kind.METRIC, name, name) for name, _ in shown[:3]]
         if self.attempt is None or (self.task.is_final and not shown):
             return []
         finals = {name: value for name, value in self.attempt.facts.items() if isinstance(value, int | float)}
@@ -111,8 +114,8 @@ class Card:
         # The first readings come after a second.
         if self.attempt is None or (self.task.is_final and (self.attempt.duration_seconds or 0) < 1):
             return []
-        real = {gpu: gpu_gauges(gpu) for gpu in self.gpus if not gpu.simulated}
-        rows = [[replace(gauges[0], label=str(gpu)), *gauges[1:4]] for gpu, gauges in real.items()]
+        real = [(gpu, gpu_gauges(gpu)) for gpu in self.gpus if not gpu.simulated]
+        rows = [[replace(gauges[0], label=str(gpu)), *gauges[1:4]] for gpu, gauges in real]
         return rows or [host_gauges()]
 
 
@@ -121,11 +124,7 @@ def cards(caller: Caller, tasks: Iterable[Task]) -> list[Card]:
         Card(
             task,
             task.latest_attempt,
-            not task.is_final and not task.cancel_requested and runs.may_cancel(caller, task.run),
+            not task.is_final and not task.cancel_requested and runs.may_change(caller, task.run),
         )
         for task in tasks
     ]
-
-
-def card_tasks(caller: Caller) -> QuerySet[Task]:
-    return runs.tasks(caller).prefetch_related(telemetry.card_metrics("latest_attempt__stream"))

@@ -1,6 +1,6 @@
 """What the pages' views share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from django import forms
@@ -41,7 +41,7 @@ def carried_out(form: forms.BaseForm, action: Callable[..., Any]) -> Any:
         return None
 
 
-def page_of(request: HttpRequest, rows: QuerySet, size: int = PAGE_ROWS) -> Page:
+def page_of(request: HttpRequest, rows: QuerySet | Sequence[Any], size: int = PAGE_ROWS) -> Page:
     return Paginator(rows, size).get_page(request.GET.get("page"))
 
 

@@ -4,7 +4,18 @@ from django.templatetags.static import static
 from django.urls import path
 from django.views.generic import RedirectView
 
-from pooldeck_server.web.views import compute, overview, pool_admin, runs, sessions, settings
+from pooldeck_server.web.views import (
+    artifacts,
+    compare,
+    compute,
+    overview,
+    pool_admin,
+    run_table,
+    runs,
+    sessions,
+    settings,
+    storage,
+)
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
@@ -13,11 +24,26 @@ urlpatterns = [
     path("sign-in/", LoginView.as_view(template_name="sign_in.html", redirect_authenticated_user=True), name="sign-in"),
     path("sign-in/link/", sessions.sign_in_by_link, name="sign-in-link"),
     path("sign-out/", LogoutView.as_view(), name="sign-out"),
-    path("runs/", runs.run_list, name="runs"),
+    path("runs/", run_table.run_list, name="runs"),
+    path("runs/bulk/", run_table.bulk_action, name="bulk"),
+    path("runs/numbers/", run_table.matching_numbers, name="run-numbers"),
+    path("runs/compare/", compare.chart_page, name="compare"),
+    path("runs/compare/differences/", compare.differences, name="compare-differences"),
+    path("runs/compare/scatter/", compare.scatter_page, name="compare-scatter"),
+    path("runs/compare/images/", compare.image_page, name="compare-images"),
     path("runs/<run>/", runs.run_page, name="run"),
+    path("runs/<run>/charts/", runs.chart_page, name="run-charts"),
+    path("runs/<run>/images/", artifacts.image_page, name="run-images"),
+    path("runs/<run>/logs/", runs.log_page, name="run-logs"),
+    path("runs/<run>/files/", artifacts.file_list, name="run-files"),
+    path("runs/<run>/files/<int:artifact>/", artifacts.file_page, name="run-file"),
+    path("files/<int:artifact>/delete/", artifacts.delete_file, name="delete-file"),
+    path("runs/<run>/code/", runs.code_page, name="run-code"),
+    path("runs/<run>/edit/", runs.edit, name="edit-run"),
+    path("runs/<run>/rerun/", runs.run_again, name="rerun"),
     path("runs/<run>/cancel/", runs.cancel, name="cancel"),
     path("runs/<run>/tasks/<int:task>/", runs.task_page, name="task"),
-    path("flows/", runs.flow_list, name="flows"),
+    path("flows/", run_table.flow_list, name="flows"),
     path("compute/", RedirectView.as_view(pattern_name="pools"), name="compute"),
     path("compute/queue/", compute.queue, name="queue"),
     path("compute/nodes/", compute.node_list, name="nodes"),
@@ -40,6 +66,7 @@ urlpatterns = [
     path("settings/projects/<project>/", settings.project_page, name="project"),
     path("settings/projects/<project>/remove-member/", settings.remove_member, name="remove-member"),
     path("settings/projects/<project>/default-pool/", settings.default_pool, name="default-pool"),
+    path("settings/storage/", storage.storage_page, name="storage"),
     path("settings/users/", settings.user_list, name="users"),
     path("settings/users/<int:user>/", settings.user_page, name="user"),
 ]

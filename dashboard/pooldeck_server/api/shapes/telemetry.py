@@ -5,8 +5,10 @@ from rest_framework import serializers
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import STREAMS
-from pooldeck_server.api.base import Input
+from pooldeck_server.api.base import Input, one_of
+from pooldeck_server.telemetry.logs import PAGE_LINES
 from pooldeck_server.telemetry.models import Kind
+from pooldeck_server.telemetry.series import AXES
 
 MOST_BUCKETS = 100_000
 NUMBER = {"oneOf": [{"type": "number"}, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]}
@@ -33,8 +35,8 @@ class Source(Input):
 class SeriesRange(Input):
     name = serializers.CharField(max_length=limits.METRIC_NAME_CHARS, trim_whitespace=False)
     buckets = serializers.IntegerField(default=1000, min_value=1, max_value=MOST_BUCKETS)
-    axis = serializers.ChoiceField(["step", "time"], default="step", help_text="What buckets and range go by.")
-    start = serializers.FloatField(required=False, help_text="A step, or Unix seconds.")
+    axis = serializers.ChoiceField(AXES, default="step", help_text="What buckets and range go by.")
+    start = serializers.FloatField(required=False, help_text="A step, Unix seconds, or seconds since the run started.")
     end = serializers.FloatField(required=False)
 
     def validate(self, query: dict[str, float]) -> dict[str, float]:
@@ -47,6 +49,20 @@ class RunSeriesRange(SeriesRange, Source):
     kind = serializers.ChoiceField(Kind.choices, default=Kind.METRIC)
 
 
+class ComparedSeriesRange(SeriesRange):
+    runs = serializers.CharField(max_length=5000, help_text="Their numbers or ids, with commas between.")
+    buckets = serializers.IntegerField(default=200, min_value=1, max_value=2000)
+
+
+class PointChoice(Source):
+    name = serializers.ListField(
+        child=serializers.CharField(max_length=limits.METRIC_NAME_CHARS, trim_whitespace=False),
+        required=False,
+        max_length=1000,
+    )
+    exact = serializers.BooleanField(default=False, help_text="No apostrophe before a name that looks like a formula.")
+
+
 class SeriesSerializer(serializers.Serializer):
     """Arrays with one entry per bucket that holds points."""
 
@@ -55,19 +71,36 @@ class SeriesSerializer(serializers.Serializer):
     time = serializers.ListField(child=serializers.FloatField(), help_text="The bucket's last, in Unix seconds.")
     min = serializers.ListField(child=serializers.FloatField(allow_null=True))
     max = serializers.ListField(child=serializers.FloatField(allow_null=True))
+    mean = serializers.ListField(child=serializers.FloatField(allow_null=True))
     first = serializers.ListField(child=NumberField())
     last = serializers.ListField(child=NumberField())
+    count = serializers.ListField(child=serializers.IntegerField())
     nonfinite = serializers.ListField(child=serializers.IntegerField(), help_text="How many were NaN or infinite.")
+    origin = serializers.FloatField(help_text="When the run started, in Unix seconds.")
     cursor = serializers.IntegerField(help_text="Live deltas with a higher cursor are newer than this answer.")
 
 
-class LogRange(Source):
-    after = serializers.IntegerField(default=0, min_value=0, max_value=limits.INTEGER, help_text="A page's cursor.")
+class RunsSeriesSerializer(SeriesSerializer):
+    run = serializers.IntegerField(help_text="Its number.")
 
 
-class LogTailRange(Source):
-    before_line = serializers.IntegerField(default=limits.INTEGER, min_value=1, max_value=limits.INTEGER)
-    count = serializers.IntegerField(default=1000, min_value=1, max_value=5000)
+class ComparedSeriesSerializer(serializers.Serializer):
+    results = RunsSeriesSerializer(many=True)
+
+
+class LogChoice(Source):
+    stream = serializers.ChoiceField(STREAMS, required=False, error_messages=one_of(STREAMS))
+    q = serializers.CharField(
+        required=False, max_length=1000, trim_whitespace=False, help_text="Text that a line must hold, in any case."
+    )
+
+
+class LogRange(LogChoice):
+    after = serializers.IntegerField(default=0, min_value=0, max_value=limits.INTEGER, help_text="A line's number.")
+    before = serializers.IntegerField(
+        required=False, min_value=1, max_value=limits.INTEGER, help_text="Instead, the last lines before this one."
+    )
+    count = serializers.IntegerField(default=PAGE_LINES, min_value=1, max_value=PAGE_LINES)
 
 
 class OpenLineSerializer(serializers.Serializer):
@@ -78,17 +111,15 @@ class OpenLineSerializer(serializers.Serializer):
 
 
 class LineSerializer(OpenLineSerializer):
-    line = serializers.IntegerField(help_text="From 1, within the attempt.")
+    line = serializers.IntegerField(help_text="From 1, across the run.")
     time = serializers.FloatField(help_text="Unix seconds.")
 
 
-class LinesSerializer(serializers.Serializer):
+class LogPageSerializer(serializers.Serializer):
     results = LineSerializer(many=True)
-
-
-class LogPageSerializer(LinesSerializer):
-    cursor = serializers.IntegerField(help_text="Pass it as `after` to read on.")
+    cursor = serializers.IntegerField(help_text="Pass it as `after`, or as `before` if that was given, to read on.")
     more = serializers.BooleanField()
+    line_count = serializers.IntegerField(help_text="Of the whole run.")
     open_lines = OpenLineSerializer(many=True, help_text="Text still without its newline, such as a progress bar.")
 
 

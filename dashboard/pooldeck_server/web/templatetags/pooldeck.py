@@ -1,4 +1,5 @@
 import functools
+import json
 import math
 import re
 from datetime import datetime
@@ -7,13 +8,19 @@ from typing import Any
 from django import template
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import escape, format_html
+from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 from lucide.templatetags.lucide import lucide
 
 from pooldeck.protocol import units
+from pooldeck_server.pools.wheel import SDK_FILE_NAME
 from pooldeck_server.runs import selectors
 from pooldeck_server.runs.models import Run
+from pooldeck_server.search.keys import FIELD, FIELDS, METRICS, Key
+from pooldeck_server.search.table import ABSENT
+from pooldeck_server.web.pages import server_address
+
+VALUE_CHARS = 2000
 
 register = template.Library()
 
@@ -37,8 +44,6 @@ register.filter("duration", units.format_duration)
 register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
 register.filter("gpu_hours", selectors.gpu_hours)
-# In a template, `mapping.items` would find a user's key named "items" first.
-register.filter("pairs", lambda mapping: mapping.items())
 register.filter("words", lambda code: code.replace("_", " ").capitalize())
 
 
@@ -65,7 +70,82 @@ def outline(run: Run) -> str:
 def number(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or "–"
-    return units.format_number(value) if math.isfinite(value) else str(value)
+    return units.format_number(value) if math.isfinite(value) else json.dumps(value)
+
+
+@register.filter
+def param(value: Any) -> str:
+    """As it was given: a parameter is never rounded."""
+    text = (
+        "–" if value is ABSENT else value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    )
+    return text if len(text) <= VALUE_CHARS else f"{text[:VALUE_CHARS]}…"
+
+
+@register.filter
+def metric(value: Any) -> str:
+    return number(None if value is ABSENT else value)
+
+
+@register.simple_tag
+def cell(run: Run, key: Key, value: Any) -> SafeString:
+    kind = FIELDS[key.name] if key.source == FIELD else key.source
+    if value is ABSENT:
+        content: str = mark_safe('<span class="muted">–</span>')
+    elif kind == "date":
+        content = ago(value)
+    elif kind == "duration":
+        content = elapsed(value, run.state)
+    elif kind == "bytes":
+        content = units.format_bytes(value)
+    elif kind == METRICS:
+        content = number(value)
+    else:
+        text = value[:10] if key == Key(FIELD, "commit") else param(value)[:200]
+        content = format_html('<span class="clipped" title="{0}">{0}</span>', text)
+    return format_html('<td class="{}">{}</td>', "muted" if kind == "date" else alignment(key), content)
+
+
+@register.filter
+def alignment(key: Key) -> str:
+    return "amount" if key.source == METRICS or (key.source == FIELD and key.name in ("duration", "disk")) else ""
+
+
+@register.inclusion_tag("runs/sort_heading.html", takes_context=True)
+def sort_heading(context: Any, key: Key | str, label: str = "") -> dict[str, Any]:
+    key, query = Key.of(key) if isinstance(key, str) else key, context["request"].GET.copy()
+    is_sorted, is_descending = key == context.get("sorted_by"), query.get("sort", "").startswith("-")
+    # The newest and the largest are what people look for first.
+    starts_high = key.source == FIELD and FIELDS[key.name] not in ("text", "word")
+    query["sort"] = f"{'-' if (not is_descending if is_sorted else starts_high) else ''}{key}"
+    query.pop("page", None)
+    order = ("descending" if is_descending else "ascending") if is_sorted else ""
+    label = label or (key.name.capitalize() if key.source == FIELD else key.label)
+    return {"key": key, "label": label, "order": order, "query": query.urlencode()}
+
+
+@register.simple_tag(takes_context=True)
+def kept_query(context: Any, *left_out: str) -> SafeString:
+    """Hidden fields, so that a form which sets some of the query keeps the rest."""
+    pairs = [(name, value) for name, values in context["request"].GET.lists() for value in values]
+    kept = ((name, value) for name, value in pairs if name not in (*left_out, "page"))
+    return format_html_join("", '<input type="hidden" name="{}" value="{}">', kept)
+
+
+@register.simple_tag(takes_context=True)
+def sdk_install_command(context: Any) -> str:
+    address = f"{server_address(context['request'])}/api/v1/install/{SDK_FILE_NAME}"
+    return f'curl -fOH "Authorization: Bearer $POOLDECK_TOKEN" {address} && pip install {SDK_FILE_NAME}'
+
+
+@register.simple_tag(takes_context=True)
+def tab(context: Any, url_name: str, label: str, *arguments: Any, exact: bool = False, query: str = "") -> SafeString:
+    url, path = reverse(url_name, args=arguments), context["request"].path
+    # A run's page may have been reached by its id.
+    name = context["request"].resolver_match.url_name
+    is_current = name == url_name or (path.startswith(url) and not exact)
+    current = mark_safe(' aria-current="page"') if is_current else ""
+    return format_html('<a href="{}{}"{}>{}</a>', url, query and f"?{query}", current, label)
 
 
 @functools.cache

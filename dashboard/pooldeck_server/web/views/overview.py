@@ -9,7 +9,7 @@ from pooldeck_server.pools import selectors as pools
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import State
-from pooldeck_server.web.cards import card_tasks, cards
+from pooldeck_server.web.cards import cards
 from pooldeck_server.web.pages import caller_of
 
 CARDS = 12
@@ -19,7 +19,7 @@ FAILURES_SHOWN_FOR = timedelta(days=1)
 
 def overview(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    own_runs, running = runs.runs(caller), card_tasks(caller).filter(state=State.RUNNING)
+    own_runs, running = runs.runs(caller), runs.tasks(caller).filter(state=State.RUNNING)
     recently_failed = Q(state=State.FAILED, ended_at__gte=timezone.now() - FAILURES_SHOWN_FOR)
     nodes = list(pools.nodes())
     context = {

@@ -1,82 +1,153 @@
-"""Runs, tasks and flows."""
+"""A run's pages, and its tasks'."""
 
+from typing import Any
+
+from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.shortcuts import render
+from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from pooldeck_server.accounts.selectors import projects
+from pooldeck.protocol import limits
+from pooldeck.protocol.params import flattened
+from pooldeck_server.accounts.models import Role
+from pooldeck_server.artifacts.models import Artifact
 from pooldeck_server.errors import NotFound
-from pooldeck_server.pools.models import Pool
-from pooldeck_server.runs import actions, selectors
-from pooldeck_server.runs.filters import RunFilter
-from pooldeck_server.runs.models import State
+from pooldeck_server.runs import actions, descriptions, selectors
+from pooldeck_server.runs.models import Attempt, Run, State
+from pooldeck_server.scheduling.rerun import rerun
+from pooldeck_server.search import table
 from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind, Series
-from pooldeck_server.web.cards import Gauge, card_tasks, cards, reading_charts
+from pooldeck_server.web import charts
+from pooldeck_server.web.cards import cards, reading_charts
 from pooldeck_server.web.pages import caller_of, own_path, page_of
 
 CARDS_PER_PAGE = 64
-CHARTS_PER_PAGE = 24
+OVERVIEW_CHARTS = 6
 SUMMARY_ROWS = 50
+PARAM_ROWS = 1000
+DIFF_LINES = 3000
 
 
-def run_list(request: HttpRequest) -> HttpResponse:
+def run_context(request: HttpRequest, reference: str) -> dict[str, Any]:
+    """What runs/base.html needs."""
     caller = caller_of(request)
-    run_filter = RunFilter(request.GET, selectors.runs(caller))
-    context = {
-        "page": page_of(request, run_filter.qs if run_filter.is_valid() else run_filter.qs.none()),
-        "filter": run_filter.form,
-        "is_filtered": any(request.GET.get(name) for name in run_filter.filters),
-        "states": State.values,
-        "pools": Pool.objects.order_by("name").values_list("name", flat=True),
-        "projects": projects(caller).values_list("name", flat=True),
+    run = selectors.one_of(table.with_sizes(caller), reference)
+    return {
+        "run": run,
+        "may_change": selectors.may_change(caller, run),
+        "may_annotate": selectors.may_annotate(caller, run),
+        "may_rerun": run.request is not None and caller.has_role(run.project_id, Role.MEMBER),
+        "is_stopping": not run.is_final and not run.tasks.filter(cancel_requested=False, ended_at=None).exists(),
+        "has_images": run.artifact_count and run.artifacts.filter(kind=Artifact.Kind.IMAGE).exists(),
+        "limits": limits,
     }
-    return render(request, "runs/list.html", context)
+
+
+def _chart_topic(run: Run) -> str:
+    """One attempt's new points can be added to a chart; those of several must be merged by the server."""
+    attempts = list(run.attempts.values_list("uuid", flat=True)[:2])
+    return f"points/attempt/{attempts[0]}" if len(attempts) == 1 else f"metrics/run/{run.uuid}"
+
+
+def _readings_of(attempt: Attempt | None) -> list[Any]:
+    recorded = Series.objects.filter(stream__attempt=attempt, kind=Kind.READING).values_list("name", flat=True)
+    return reading_charts(attempt.own_gpus, set(recorded)) if attempt else []
 
 
 def run_page(request: HttpRequest, run: str) -> HttpResponse:
-    caller = caller_of(request)
-    found = selectors.run(caller, run)
-    page = page_of(request, card_tasks(caller).filter(run=found), CARDS_PER_PAGE)
-    failed = found.tasks.filter(state=State.FAILED).select_related("latest_attempt").order_by("ended_at", "pk")
-    summary = list(telemetry.summary(found).items())
-    context = {
-        "run": found,
+    caller, context = caller_of(request), run_context(request, run)
+    found = context["run"]
+    page = page_of(request, selectors.tasks(caller).filter(run=found), CARDS_PER_PAGE)
+    failed = found.tasks.filter(state=State.FAILED, superseded=False).select_related("latest_attempt")
+    summary = telemetry.summaries([found], most=SUMMARY_ROWS)[found.pk]
+    charted = list(dict.fromkeys([*telemetry.leading_metrics([found.pk]), *summary]))[:OVERVIEW_CHARTS]
+    params = list(flattened(found.params))
+    context |= {
         "page": page,
         "cards": cards(caller, page),
-        "failed_task": failed.first(),
-        "may_cancel": not found.is_final and selectors.may_cancel(caller, found),
-        "is_stopping": not found.is_final and not found.tasks.filter(cancel_requested=False, ended_at=None).exists(),
-        "summary": summary[:SUMMARY_ROWS],
-        "more_metrics": max(0, len(summary) - SUMMARY_ROWS),
+        "failed_task": failed.order_by("ended_at", "pk").first(),
+        "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
+        "charts": [] if found.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
+        "chart_topic": _chart_topic(found),
+        "params": params[:PARAM_ROWS],
+        "param_count": len(params),
+        "provenance": found.provenances.last(),
         "gappy_streams": telemetry.streams(found).exclude(dropped_records=0, missing_batches=0, rejected_batches=0)[:3],
     }
     return render(request, "runs/run.html", context)
 
 
+def chart_page(request: HttpRequest, run: str) -> HttpResponse:
+    context = run_context(request, run)
+    found = context["run"]
+    tasks = found.tasks.exclude(latest_attempt=None).select_related("latest_attempt")
+    first = tasks.first()
+    context |= charts.chart_groups(request, telemetry.metric_names([found.pk])) | {
+        "chart_topic": _chart_topic(found),
+        "task": first,
+        "task_count": tasks.count(),
+        "reading_charts": _readings_of(first and first.latest_attempt),
+    }
+    return render(request, "runs/charts.html", context)
+
+
+def log_page(request: HttpRequest, run: str) -> HttpResponse:
+    context = run_context(request, run)
+    task_names = sorted(context["run"].tasks.values_list("name", flat=True), key=charts.natural_order)
+    return render(request, "runs/logs.html", context | {"task_names": task_names if len(task_names) > 1 else []})
+
+
+def code_page(request: HttpRequest, run: str) -> HttpResponse:
+    context = run_context(request, run)
+    starts = list(context["run"].provenances.all()[:100])
+    chosen = next((one for one in starts if str(one.pk) == request.GET.get("start")), starts[-1] if starts else None)
+    diff = chosen.diff.text.split("\n")[:-1] if chosen and chosen.diff else []
+    if "patch" in request.GET:
+        headers = {"Content-Disposition": f'attachment; filename="run-{context["run"].pk}.patch"'}
+        return HttpResponse("".join(f"{line}\n" for line in diff), "text/plain; charset=utf-8", headers=headers)
+    context |= {
+        "starts": starts,
+        "provenance": chosen,
+        "diff": [(_diff_role(line), line) for line in diff[:DIFF_LINES]],
+        "diff_is_longer": len(diff) > DIFF_LINES,
+        "packages": sorted(selectors.packages(chosen).items()),
+    }
+    return render(request, "runs/code.html", context)
+
+
+def _diff_role(line: str) -> str:
+    if line.startswith("diff --git"):
+        return "file"
+    if line.startswith(("--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null", "index ", "@@")):
+        return "place"
+    return {"+": "added", "-": "removed"}.get(line[:1], "same")
+
+
 def task_page(request: HttpRequest, run: str, task: int) -> HttpResponse:
     caller = caller_of(request)
     found_run = selectors.run(caller, run)
-    found = card_tasks(caller).filter(run=found_run, pk=task).first()
+    found = selectors.tasks(caller).filter(run=found_run, pk=task).first()
     if found is None:
         raise NotFound(f"Run {found_run.pk} has no such task. Its page lists them.")
     attempts = list(found.attempts.select_related("node__pool", "stream").prefetch_related("gpus"))
     chosen = next((one for one in attempts if str(one.number) == request.GET.get("attempt")), found.latest_attempt)
-    series = Series.objects.filter(stream__attempt=chosen) if chosen else Series.objects.none()
-    page = page_of(request, series.filter(kind=Kind.METRIC), CHARTS_PER_PAGE)
-    recorded = set(series.filter(kind=Kind.READING).values_list("name", flat=True))
+    metrics = Series.objects.filter(stream__attempt=chosen, kind=Kind.METRIC) if chosen else Series.objects.none()
     context = {
         "run": found_run,
         "task": found,
         "card": cards(caller, [found])[0],
         "attempts": attempts,
         "attempt": chosen,
-        "page": page,
-        "metric_charts": [Gauge(one.kind, one.name, one.name) for one in page],
-        "reading_charts": reading_charts(chosen.gpus.all(), recorded) if chosen else [],
+        "reading_charts": _readings_of(chosen),
+        **charts.chart_groups(request, list(metrics.values_list("name", flat=True))),
     }
     return render(request, "runs/task.html", context)
+
+
+def _back(request: HttpRequest, run: Run) -> HttpResponse:
+    return HttpResponseRedirect(own_path(request.POST.get("next"), reverse("run", args=[run.pk])))
 
 
 @require_POST
@@ -85,12 +156,24 @@ def cancel(request: HttpRequest, run: str) -> HttpResponse:
     found = selectors.run(caller, run)
     task = request.POST.get("task")
     actions.cancel(caller, found, selectors.task(found, task) if task else None)
-    return HttpResponseRedirect(own_path(request.POST.get("next"), reverse("run", args=[found.pk])))
+    return _back(request, found)
 
 
-def flow_list(request: HttpRequest) -> HttpResponse:
+@require_POST
+def edit(request: HttpRequest, run: str) -> HttpResponse:
+    """Only what the user has changed is stored, since the script may have set the rest meanwhile."""
+    caller, typed = caller_of(request), request.POST
+    found = selectors.run(caller, run)
+    words = {key: typed[key] for key in ("name", "notes") if key in typed and typed[key] != typed.get(f"former_{key}")}
+    tags, former = ({tag.strip() for tag in typed.get(key, "").split(",")} - {""} for key in ("tags", "former_tags"))
+    descriptions.annotate(caller, found, **words, add_tags=tags - former, remove_tags=former - tags)
+    return _back(request, found)
+
+
+@require_POST
+def run_again(request: HttpRequest, run: str) -> HttpResponse:
     caller = caller_of(request)
-    page = page_of(request, selectors.flows(caller))
-    latest = selectors.runs(caller).in_bulk([flow.latest_run_number for flow in page])
-    rows = [(flow, latest.get(flow.latest_run_number)) for flow in page]
-    return render(request, "runs/flows.html", {"page": page, "rows": rows})
+    earlier = selectors.run(caller, run)
+    new = rerun(caller, earlier)
+    messages.success(request, f"Queued again, with the code and settings of run {earlier.pk}.")
+    return redirect("run", new.pk)

@@ -1,0 +1,124 @@
+"""Reading runs back, for analysis."""
+
+from __future__ import annotations
+
+import csv
+import hashlib
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import IO, Any, Dict, Iterable, List
+
+from pooldeck.client.api import Api, run_path, with_query
+from pooldeck.client.config import current_sign_in
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits
+from pooldeck.protocol.names import check_file_name
+from pooldeck.protocol.params import flattened
+
+
+class Rows(List[Dict[str, Any]]):
+    """A list of dicts."""
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each. Runs get a `params.` and a `metrics.` column for each name."""
+        try:
+            import pandas as pd
+        except ImportError:
+            raise PooldeckError("`to_pandas` needs pandas. Run `pip install pandas`.") from None
+        frame = pd.DataFrame(map(_flat, self))
+        for column in frame.columns:
+            if column.endswith("_at") and "." not in column:
+                frame[column] = pd.to_datetime(frame[column].map(pd.Timestamp), utc=True)
+        return frame
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    if "summary" not in row:
+        return row
+    return {
+        **{key: value for key, value in row.items() if key not in ("params", "summary")},
+        **dict(flattened(row["params"], "params.")),
+        **{f"metrics.{name}": summary["last"] for name, summary in row["summary"].items()},
+    }
+
+
+def _with_floats(run: dict[str, Any]) -> dict[str, Any]:
+    """JSON spells NaN and the infinities as text."""
+    for summary in run["summary"].values():
+        summary["last"] = float(summary["last"])
+    return run
+
+
+def _path_of(run: object) -> str:
+    return run_path(run["id"] if isinstance(run, dict) else getattr(run, "id", run))
+
+
+class Client:
+    """Reads from the server that you are signed in to. Unlike logging, it raises PooldeckError.
+
+    Wherever it takes a run, that is an id, a number, a `Run`, or a row from `runs`.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._api = Api(current_sign_in(url, token))
+
+    def runs(
+        self,
+        filter: str | None = None,
+        *,
+        sort: str | None = None,
+        project: str | None = None,
+        flow: str | None = None,
+        limit: int | None = None,
+    ) -> Rows:
+        """All that match, newest first. `filter` and `sort` are those of the Runs page."""
+        query = {"filter": filter, "sort": sort, "project": project, "flow": flow, "limit": limit}
+        with self._fetched("runs/export/", format="json", **query) as file:
+            return Rows(map(_with_floats, json.load(file)["results"]))
+
+    def run(self, run: object) -> dict[str, Any]:
+        """With its tasks and their attempts."""
+        return _with_floats(self._api.get(_path_of(run)))
+
+    def series(self, run: object, names: str | Iterable[str] | None = None) -> Rows:
+        """Every point of some metrics, or of all, as `name`, `step`, `time`, `value`, `task` and `attempt`."""
+        wanted = [names] if isinstance(names, str) else names and list(names)
+        with self._fetched(f"{_path_of(run)}points/", name=wanted, exact="true") as file:
+            rows = csv.reader(io.StringIO(file.read().decode(), newline=""))
+            next(rows)
+            return Rows(
+                {"name": n, "step": int(s), "time": float(t), "value": float(v), "task": task, "attempt": int(attempt)}
+                for n, s, t, v, task, attempt in rows
+            )
+
+    def artifacts(self, run: object) -> Rows:
+        """The run's files and images."""
+        return Rows(self._api.collect(f"{_path_of(run)}artifacts/")["results"])
+
+    def download(self, run: object, name: str, folder: str | os.PathLike[str] = ".", step: int | None = None) -> Path:
+        """Save a file under its name in `folder`, and return its path. Without a step, the newest."""
+        found = self._api.get(f"{_path_of(run)}artifacts/", name=name, step=step, page_size=1)["results"]
+        if not found:
+            at = "" if step is None else f" at step {step}"
+            raise PooldeckError(f"The run has no file named {name!r}{at}. `pooldeck artifacts RUN` lists them.")
+        target = Path(folder, check_file_name(name)).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch, Path(scratch, "draft").open("w+b") as draft:
+            self._api.download(f"artifacts/{found[0]['id']}/content/", draft)
+            draft.seek(0)
+            digest = hashlib.sha256()
+            for piece in iter(lambda: draft.read(limits.MIB), b""):
+                digest.update(piece)
+            if digest.hexdigest() != found[0]["sha256"]:
+                raise PooldeckError(f"{name!r} does not match its hash. Try again, or tell the server's admin.")
+            Path(draft.name).replace(target)
+        return target
+
+    def _fetched(self, path: str, **query: Any) -> IO[bytes]:
+        buffer = io.BytesIO()
+        self._api.download(with_query(path, **query), buffer)
+        buffer.seek(0)
+        return buffer

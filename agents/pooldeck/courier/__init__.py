@@ -1,0 +1,1 @@
+"""Delivers over HTTP what a script outside any pool has logged."""

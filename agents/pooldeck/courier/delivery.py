@@ -1,0 +1,105 @@
+"""One parcel's way to one server. The server remembers the position reached, so each record arrives once."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Callable
+from urllib.parse import urlsplit
+
+from pooldeck.client.api import Api, ApiError, run_path, with_query
+from pooldeck.client.config import is_loopback
+from pooldeck.courier.parcel import Parcel
+from pooldeck.outbox.reader import OutboxReader
+from pooldeck.outbox.uploads import Uploader
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.batch import Batch, Envelope, encode
+from pooldeck.protocol.records import load
+from pooldeck.protocol.tracking import Receipt
+
+RUN_DELETED = "run_deleted"
+
+
+def is_deleted(error: Exception) -> bool:
+    return isinstance(error, ApiError) and error.code == RUN_DELETED
+
+
+def belongs_to(parcel: Parcel, api: Api, *, asked: bool) -> bool:
+    """Unless the user has `asked`, nothing goes to a server that it was not meant for. Nor is a run ever split."""
+    address, accepted_by = parcel.address(), parcel.accepted_by()
+    if not accepted_by:
+        on_this_machine = all(is_loopback(urlsplit(url).hostname or "") for url in (address.url, api.url))
+        return asked or address.url in ("", api.url) or on_this_machine
+    try:
+        # It may be the same server at a new address.
+        return accepted_by == api.url or bool(api.get(run_path(address.opening.run)))
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return False
+
+
+class Delivery:
+    """Opens the attempt on the server. Every method may raise PooldeckError, and nothing is lost by it."""
+
+    def __init__(
+        self,
+        parcel: Parcel,
+        api: Api,
+        on_notice: Callable[[str], None],
+        on_progress: Callable[[float], None] = lambda _: None,
+        project: str | None = None,
+    ) -> None:
+        address = parcel.address()
+        self._parcel, self._api = parcel, api
+        self._on_notice, self._on_progress = on_notice, on_progress
+        self._attempt = address.opening.attempt
+        self._reader = OutboxReader(parcel.folder, address.origin_us)
+        self._uploader = Uploader(parcel.folder, address.opening.run, self._count_refused_file, on_progress)
+        opening = dataclasses.replace(address.opening, project=project or address.opening.project)
+        self.receipt = load(Receipt, api.post("attempts/", **dataclasses.asdict(opening), sent_at=time.time()))
+        parcel.mark_accepted(api.url)
+
+    def send_records(self, only_if_news: bool = False) -> bool:
+        """Return whether any were sent. With `only_if_news`, readings alone wait for company."""
+        has_sent = False
+        while piece := self._reader.read(self.receipt.position, self.receipt.first_step):
+            if only_if_news and not piece.has_more and piece.batch == Batch(readings=piece.batch.readings):
+                break
+            self._send(piece.batch, piece.end)
+            self._reader.discard_before(self.receipt.position)
+            has_sent = True
+            if not piece.has_more:
+                break
+        return has_sent
+
+    def send_heartbeat(self) -> None:
+        self._send(Batch(), self.receipt.position)
+
+    def send_files(self) -> None:
+        self._uploader.send_waiting(self._api, self.receipt.first_step)
+
+    def conclude(self) -> None:
+        """Once the script will add nothing: send the rest, and remove the parcel."""
+        self._drain()
+        self.send_files()
+        self._drain()
+        if not self.receipt.ended:
+            self._send(Batch(ended=self._parcel.abrupt_end()), self.receipt.position)
+        self._parcel.remove()
+
+    def _drain(self) -> None:
+        while self.send_records():
+            pass
+
+    def _send(self, batch: Batch, end: int) -> None:
+        message = Envelope(self._attempt, self.receipt.seq + 1, self.receipt.seq).wrap(encode(batch))
+        route = with_query(f"attempts/{self._attempt}/batches/", position=end)
+        self.receipt = load(Receipt, self._api.upload(route, message, len(message)))
+        self._on_progress(0)
+
+    def _count_refused_file(self, reason: str) -> None:
+        self._on_notice(reason)
+        with contextlib.suppress(OSError), contextlib.closing(OutboxWriter(self._parcel.folder)) as writer:
+            writer.note("dropped", 1)

@@ -1,0 +1,76 @@
+"""Watches the script that started this courier: its readings, and how it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import signal
+import threading
+from collections import deque
+from typing import Any
+
+from pooldeck.courier import own_gpus
+from pooldeck.courier.parcel import Parcel
+from pooldeck.outbox import layout
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.batch import Ended
+from pooldeck.supervisor import outcome, processes, sampler
+
+LOOK_SECONDS = 0.2
+CANCEL_GRACE_SECONDS = 30
+
+
+class ScriptWatch:
+    def __init__(self, parcel: Parcel, script_pid: int) -> None:
+        self._parcel = parcel
+        self._pid = script_pid
+        self._origin_us = parcel.address().origin_us
+        self._writer = OutboxWriter(parcel.folder)
+        self._cancelled_at: float | None = None
+        self.is_over = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._wait_for_end, daemon=True).start()
+        tree, gpu_tree = (processes.ProcessTree(self._pid, adopts=False) for _ in range(2))
+        cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
+        gpus = own_gpus.readings(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
+        sampler.start([sampler.process_readings(tree, cpu_seconds), gpus], self._on_sample)
+
+    def cancel(self) -> None:
+        """As Ctrl-C would. A script that carries on is never killed: this is not our machine."""
+        if self._cancelled_at is None and not self.is_over.is_set() and os.getppid() == self._pid:
+            self._cancelled_at = self._elapsed_seconds()
+            os.kill(self._pid, signal.SIGINT)
+
+    def _wait_for_end(self) -> None:
+        """`finish` writes a byte to our stdin. That pipe's end proves less: forked workers keep it open."""
+        oom_kills, is_closed = deque([outcome.oom_kills()], maxlen=10), False
+        while True:
+            has_gone = os.getppid() != self._pid
+            if select.select([0], [], [], 0 if has_gone else LOOK_SECONDS)[0]:
+                if os.read(0, 1):
+                    break
+                has_gone = True
+            oom_kills.append(outcome.oom_kills())
+            elapsed = self._elapsed_seconds()
+            if has_gone:
+                self._note("ended", vars(self._parcel.abrupt_end(elapsed, oom_kills[-1] > oom_kills[0])))
+                break
+            if self._cancelled_at and elapsed > self._cancelled_at + CANCEL_GRACE_SECONDS and not is_closed:
+                self._note("ended", dataclasses.asdict(Ended("cancelled", elapsed)))
+                is_closed = True
+        self.is_over.set()
+
+    def _on_sample(self, tick: int, readings: sampler.Readings) -> None:
+        if not self.is_over.is_set():
+            with contextlib.suppress(OSError):
+                self._writer.points(layout.READINGS, tick, list(readings), list(readings.values()))
+
+    def _note(self, key: str, content: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.note(key, content)
+
+    def _elapsed_seconds(self) -> float:
+        return (layout.now_us() - self._origin_us) / 1e6

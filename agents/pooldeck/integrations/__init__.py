@@ -1,0 +1,1 @@
+"""Loggers for training libraries. Each module imports its library."""

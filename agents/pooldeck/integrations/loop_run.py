@@ -1,0 +1,47 @@
+"""The run behind a library's training loop."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+from pooldeck.outbox import OUTBOX_VARIABLE
+from pooldeck.sdk import starting
+from pooldeck.sdk.run import Run
+
+# One that an exception has left open is not the script's, and the next trainer must not join it.
+_started_by_loops: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+class LoopRun:
+    """Uses the run that the script has started, if any, and leaves that to the script to finish.
+
+    Otherwise it starts one. Each stage then finishes it and the next resumes it, so that its state is true
+    between the cells of a notebook too.
+    """
+
+    def __init__(self, options: dict[str, Any], new_id: str) -> None:
+        self._options = options
+        self._run: Run | None = None
+        self._is_own = False
+        self.id = str(options.get("id") or new_id)
+
+    def open(self) -> Run:
+        if self._run is None:
+            asked_id = self._options.get("id")
+            active = starting.active_run()
+            self._run = None if asked_id or self._is_own or (active and active in _started_by_loops) else active
+            if self._run:
+                self._run.update(**{key: self._options.get(key) for key in ("params", "tags", "notes", "name")})
+            else:
+                # In a pool, only an id of the user's own means another run than the task's.
+                run_id = asked_id if os.environ.get(OUTBOX_VARIABLE) else self.id
+                self._run, self._is_own = starting.init(**{**self._options, "id": run_id}), True
+                _started_by_loops.add(self._run)
+        return self._run
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._run and self._is_own:
+            self._run.__exit__(None, error, None)
+        self._run = None

@@ -1,0 +1,62 @@
+"""`Trainer(callbacks=[PooldeckCallback()])`."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from transformers import TrainerCallback
+
+from pooldeck.integrations.loop_run import LoopRun
+from pooldeck.sdk.notices import never_raises
+
+# Tables of class names, with up to tens of thousands of rows.
+_NOT_PARAMETERS = ("id2label", "label2id")
+
+
+def _metric_name(key: str) -> str:
+    stage, _, rest = key.partition("_")
+    if stage in ("eval", "test") and rest:
+        return f"{stage}/{rest}"
+    # The whole run's mean must not become the last point of the loss curve.
+    return "train/mean_loss" if key == "train_loss" else f"train/{rest if stage == 'train' and rest else key}"
+
+
+class PooldeckCallback(TrainerCallback):
+    """Takes the arguments of `pooldeck.init`. Only the first rank logs."""
+
+    def __init__(self, flow: str | None = None, **options: Any) -> None:
+        self._options = {"flow": flow, **options}
+        self._loop = LoopRun(self._options, str(uuid.uuid4()))
+        self._is_training = self._has_trained = False
+
+    @never_raises
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        # Another `train` from the start, as in a search, is another run.
+        if self._has_trained and state.global_step == 0:
+            self._loop.close()
+            self._loop = LoopRun(self._options, str(uuid.uuid4()))
+        self._is_training = self._has_trained = True
+        run, config = self._loop.open(), getattr(model, "config", None)
+        is_named = args.run_name not in (None, args.output_dir) and not self._options.get("name")
+        run.update(args.to_dict(), name=args.run_name if is_named else None)
+        if config is not None and hasattr(config, "to_dict"):
+            run.update({"model": {key: value for key, value in config.to_dict().items() if key not in _NOT_PARAMETERS}})
+        if state.trial_params:
+            run.update(state.trial_params)
+
+    @never_raises
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
+        if state.is_world_process_zero and logs:
+            self._loop.open().log({_metric_name(key): value for key, value in logs.items()}, state.global_step)
+            if not self._is_training:
+                self._loop.close()
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
+        self.on_log(args, state, control, metrics)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_training = False
+        self._loop.close()

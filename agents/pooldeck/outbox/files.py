@@ -1,0 +1,61 @@
+"""Files and images that wait in an outbox: each is its content, then a label that says it is complete."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from pooldeck.outbox import layout
+from pooldeck.protocol import limits
+
+# Left for the script's own checkpoints.
+SPARE_DISK_BYTES = limits.GIB // 4
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    kind: str
+    # Unix seconds, by the script's clock.
+    logged_at: float
+    step: Optional[int] = None  # noqa: UP045 (read at run time, on Python 3.8)
+    step_is_counted: bool = False
+    caption: str = ""
+
+
+def stage(folder: Path, label: Label, source: Path | bytes) -> None:
+    """A file is copied, because a script may overwrite its checkpoint before that has been sent."""
+    size_bytes = len(source) if isinstance(source, bytes) else source.stat().st_size
+    if size_bytes > limits.FILE_BYTES:
+        raise OSError(errno.EFBIG, f"It is over {limits.FILE_BYTES // limits.GIB} GB")
+    if size_bytes + SPARE_DISK_BYTES > shutil.disk_usage(folder).free:
+        raise OSError(errno.ENOSPC, f"The disk of {folder} has no room for a copy")
+    content = folder / f"{layout.now_us():020}-{os.getpid()}-{threading.get_ident()}.content"
+    draft = content.with_suffix(".draft")
+    try:
+        if isinstance(source, bytes):
+            content.write_bytes(source)
+        else:
+            shutil.copyfile(source, content)
+        draft.write_text(json.dumps(dataclasses.asdict(label)))
+        draft.rename(content.with_suffix(".label"))
+    except BaseException:
+        discard(content)
+        raise
+
+
+def waiting(folder: Path) -> list[Path]:
+    """Their labels, oldest first."""
+    return sorted(path for path in folder.glob("*.label") if path.is_file())
+
+
+def discard(path: Path) -> None:
+    for suffix in (".label", ".draft", ".content"):
+        path.with_suffix(suffix).unlink(missing_ok=True)

@@ -1,0 +1,63 @@
+"""What an outbox's writers and readers agree on."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import struct
+import time
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from pooldeck.protocol import limits
+
+# A record that starts past this offset is void: its writer sees that, and writes it to a later segment.
+# So many processes share a segment, and all move on, without a lock.
+SEGMENT_BYTES = 16 * limits.MIB
+SEGMENTS = 640
+RECORD_BYTES = 3 * limits.MIB
+RECORD_NAMES = 500
+
+MAGIC = b"\xf7PD1"
+FRAME = struct.Struct("<4sII")  # magic, the payload's length, its CRC-32
+HEAD = struct.Struct("<BHq")  # kind, a number whose meaning depends on the kind, the time
+
+# A step, as many float64 values as the head's number, then their names with NUL between.
+METRICS = 1
+# The same, with a step that counts from wherever the run's earlier attempts left off.
+COUNTED_METRICS = 2
+READINGS = 3
+# Whole lines with newlines between; the number is the stream.
+LINES = 4
+OPEN_LINE = 5
+# A JSON object with one key: description, facts, dropped or ended.
+NOTE = 6
+
+
+def now_us() -> int:
+    # Unlike time.monotonic() on older Pythons, this clock is the same in every process of a machine.
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC) // 1000
+
+
+def framed(payload: bytes) -> bytes:
+    return FRAME.pack(MAGIC, len(payload), zlib.crc32(payload)) + payload
+
+
+def segment_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:08}.records"
+
+
+def segment_numbers(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("[0-9]" * 8 + ".records"))
+
+
+def open_own(path: Path) -> BinaryIO:
+    """Only a plain file of the folder's owner: a supervisor may be root, and its task may plant links."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or path.parent.stat().st_uid not in (status.st_uid, os.geteuid()):
+        os.close(descriptor)
+        raise FileNotFoundError(errno.ENOENT, "Not a file of this outbox", str(path))
+    return os.fdopen(descriptor, "rb")

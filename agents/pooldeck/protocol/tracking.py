@@ -1,0 +1,71 @@
+"""What a script says about its run, and the messages of an attempt that reports over HTTP."""
+
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Optional
+
+from pooldeck.protocol.messages import GpuInfo
+
+
+@dataclass(frozen=True)
+class Git:
+    commit: str
+    branch: str = ""
+    remote: str = ""
+    # Of tracked files, against the commit.
+    diff: str = ""
+    diff_is_cut: bool = False
+
+
+@dataclass(frozen=True)
+class Provenance:
+    command: List[str] = field(default_factory=list)
+    work_dir: str = ""
+    host: str = ""
+    platform: str = ""
+    python: str = ""
+    git: Optional[Git] = None
+    packages: Dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    """Parameters and tags are added to those that the run has. None leaves a value as it is."""
+
+    name: Optional[str] = None
+    notes: Optional[str] = None
+    tags: List[str] = field(default_factory=list)
+    params: Dict[str, Any] = field(default_factory=dict)
+    # From a rank other than the first: it fills gaps, and replaces nothing.
+    defers: bool = False
+    provenance: Optional[Provenance] = None
+    # Outside a pool, where no scheduler knows them.
+    gpus: Optional[List[GpuInfo]] = None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Begins an attempt outside any pool, with its run and task if they are new. It is safe to repeat."""
+
+    attempt: str
+    run: str
+    project: str
+    flow: str
+    host: str
+    # Unix seconds, by the script's clock.
+    started_at: float
+    # Of the processes that were launched together.
+    rank: int = 0
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The server's answer to an opening or a batch: where the sender goes on from."""
+
+    seq: int
+    position: int
+    # Where automatic steps start, so that a resumed run's follow its earlier ones.
+    first_step: int = 0
+    ended: bool = False
+    # Someone has cancelled the run.
+    stop: bool = False

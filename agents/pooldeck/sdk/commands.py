@@ -1,0 +1,72 @@
+"""`login` and `sync`, which a machine with only the SDK needs too. There, `main` is the `pooldeck` command."""
+
+from __future__ import annotations
+
+import argparse
+import getpass
+import json
+import os
+import sys
+
+from pooldeck import __version__
+from pooldeck.client import config
+from pooldeck.client.api import Api
+from pooldeck.courier import backlog, parcel
+from pooldeck.errors import PooldeckError, exit_with_one_line
+
+
+def _notify(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def login(url: str, token: str | None, as_json: bool) -> None:
+    url = config.clean_url(url)
+    if token is None and sys.stdin.isatty():
+        _notify(f"Make a token at {url}/settings/tokens/ and paste it here.")
+        token = getpass.getpass("Token: ")
+    token = (sys.stdin.readline() if token is None else token).strip()
+    if not token:
+        raise PooldeckError(f"No token given. Make one at {url}/settings/tokens/ and pass it on stdin.")
+    user = Api(config.SignIn(url, token)).get("me/")
+    config.write_sign_in(config.sign_in_path(), config.SignIn(url, token))
+    print(json.dumps(user, indent=2) if as_json else f"Signed in to {url} as {user['username']}.")
+    if os.environ.get("POOLDECK_URL", url).rstrip("/") != url:
+        _notify("POOLDECK_URL is set to another server, and overrides this sign-in.")
+    if parcel.waiting():
+        _notify("Runs are waiting on this machine. `pooldeck sync` delivers them.")
+
+
+def sync(project: str | None, as_json: bool) -> None:
+    parcels, outcomes = parcel.waiting(), []
+    if parcels:
+        for outcome in backlog.deliver(parcels, Api(config.current_sign_in()), _notify, asked=True, project=project):
+            outcomes.append(outcome)
+            if not as_json:
+                print(f"{outcome.result.capitalize()}: {outcome.flow}. {outcome.detail}", flush=True)
+    if as_json:
+        print(json.dumps({"results": list(map(vars, outcomes))}, indent=2))
+    elif not outcomes:
+        print("Nothing is waiting: every run of this machine has been delivered.")
+    if any(outcome.result == backlog.KEPT for outcome in outcomes):
+        sys.exit(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="pooldeck", description="Pooldeck's SDK. The full package has more commands.")
+    parser.add_argument("--version", action="version", version=f"pooldeck {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    login_parser = commands.add_parser("login", help="Check a token and save it.")
+    login_parser.add_argument("url", metavar="URL")
+    login_parser.add_argument(
+        "--token", default=os.environ.get("POOLDECK_TOKEN") or None, help="Default: ask, or read stdin."
+    )
+    sync_parser = commands.add_parser("sync", help="Deliver the runs that wait on this machine.")
+    sync_parser.add_argument("--project", help="Put runs that are new to the server in this project instead.")
+    for subparser in (login_parser, sync_parser):
+        subparser.add_argument("--json", action="store_true", help="Print only JSON.")
+    options = parser.parse_args()
+    with exit_with_one_line():
+        if options.command == "login":
+            login(options.url, options.token, options.json)
+        else:
+            sync(options.project, options.json)

@@ -1,0 +1,127 @@
+"""A script's side of its courier: starting it, passing on its words, and waiting for it at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pooldeck.client import config
+from pooldeck.courier import signals
+from pooldeck.courier.parcel import Address, Parcel
+from pooldeck.sdk.notices import say, warn_once
+
+# `finish` waits as long as records are getting through, and this long when none is.
+PATIENCE_SECONDS = 10.0
+STARTS = 5
+# The script may have found this package by a path of its own making.
+_START = "import sys; sys.path.append(sys.argv[1]); import pooldeck.courier.__main__"
+
+_fault_log_of: CourierLink | None = None
+
+
+class CourierLink:
+    def __init__(self, address: Address) -> None:
+        try:
+            self.parcel, self._lock = Parcel.create(config.home(), address)
+        except (OSError, RuntimeError) as error:
+            home = Path(tempfile.mkdtemp(prefix="pooldeck-"))
+            warn_once(f"POOLDECK_HOME cannot be written ({error}), so records wait in {home} instead.")
+            self.parcel, self._lock = Parcel.create(home, address)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starts = 0
+        self._unfinished_line = b""
+        self._deadline = 0.0
+        self.is_done = False
+        self._catch_faults()
+        self.look()
+
+    def look(self) -> None:
+        """Print what the courier has said, and replace one that has died. This never blocks."""
+        self._listen(0)
+        if not self.is_done and self._starts < STARTS and (self._process is None or self._process.poll() is not None):
+            self._starts += 1
+            self._start()
+
+    def release(self) -> None:
+        """The script will add nothing."""
+        global _fault_log_of
+        if _fault_log_of is self:
+            faulthandler.disable()
+            self._fault_log.close()
+            _fault_log_of = None
+        self.look()
+        self._lock.close()
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError), self._process.stdin as pipe:
+                pipe.write(b".")
+        self._starts = STARTS
+
+    def wait(self) -> None:
+        self._deadline = time.monotonic() + PATIENCE_SECONDS
+        explain_at = time.monotonic() + 3
+        while not self.is_done and self._listen(min(1.0, self._deadline - time.monotonic())):
+            if time.monotonic() > self._deadline:
+                say("The server is slow to answer. Delivery goes on in the background; `pooldeck sync` completes it.")
+                return
+            if time.monotonic() > explain_at:
+                explain_at = float("inf")
+                say("Waiting for the server to take the rest of the run. Ctrl-C leaves that to the background.")
+        if not self.is_done:
+            self.is_done = True
+            say(f"The run is saved in {self.parcel.folder.parent}; `pooldeck sync` delivers it.")
+
+    def _catch_faults(self) -> None:
+        global _fault_log_of
+        if _fault_log_of or not faulthandler.is_enabled():
+            self._fault_log = self.parcel.fault_log.open("ab")
+            faulthandler.enable(self._fault_log)
+            if _fault_log_of:
+                _fault_log_of._fault_log.close()
+            _fault_log_of = self
+
+    def _start(self) -> None:
+        library, folder = str(Path(__file__).resolve().parents[2]), self.parcel.folder
+        home = {"POOLDECK_HOME": str(config.home())} if os.environ.get("POOLDECK_HOME") else {}
+        with contextlib.suppress(OSError), (folder / "courier.log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, library, str(folder), str(os.getpid())],
+                bufsize=0,
+                # No module of the user's can shadow one of Python's here.
+                cwd=folder,
+                env={**os.environ, **home},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                # Out of reach of Ctrl-C and of a launcher that kills the script's group.
+                start_new_session=True,
+            )
+
+    def _listen(self, seconds: float) -> bool:
+        """Return False once the courier has gone."""
+        pipe = self._process and self._process.stdout
+        if not pipe or pipe.closed:
+            return False
+        # Not select(), which fails in a process with over a thousand open files.
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
+        if not poll.poll(max(0.0, 1000 * seconds)):
+            return True
+        data = pipe.read(65536)
+        *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
+        for line in lines:
+            self._hear(*line.decode(errors="replace").partition(" ")[::2])
+        return bool(data)
+
+    def _hear(self, word: str, text: str) -> None:
+        if word == signals.PROGRESS:
+            self._deadline = time.monotonic() + PATIENCE_SECONDS + float(text)
+        elif word in (signals.NOTICE, signals.DONE) and text:
+            say(text)
+        self.is_done = self.is_done or word == signals.DONE

@@ -1,0 +1,96 @@
+"""What it takes to run a script again: its command, code and packages. No environment variable is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.tracking import Git, Provenance
+from pooldeck.sdk import secrets
+
+GIT_SECONDS = 5
+_SECRET_FILES = (".env", ".env.*", "*.env", "*.pem", "*.key", "*.p12", "id_rsa*", "id_ed25519*", ".netrc", ".pypirc")
+_SECRET_SETTINGS = (
+    f"*{word}*.{suffix}" for word in ("secret", "credential") for suffix in ("json", "y*ml", "toml", "txt")
+)
+_LEFT_OUT = [f":(top,exclude,icase,glob)**/{name}" for name in (*_SECRET_FILES, *_SECRET_SETTINGS, "credentials")]
+_INSTALLED = re.compile(r"([^-]+)-([^-]+)(?:-py.*)?\.(?:dist|egg)-info")
+
+
+def script_path() -> Path | None:
+    """None in a notebook, at a prompt, and with `python -c`."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path(file).absolute() if file and not file.startswith("<") and not is_notebook() else None
+
+
+def is_notebook() -> bool:
+    return "ipykernel.zmqshell" in sys.modules
+
+
+def default_flow() -> str:
+    if is_notebook():
+        return Path(os.environ.get("JPY_SESSION_NAME") or "notebook").stem
+    script = script_path()
+    return "script" if script is None else script.parent.name if script.stem == "__main__" else script.stem
+
+
+def command() -> list[str]:
+    arguments = getattr(sys, "orig_argv", [sys.executable, *sys.argv])[1:]
+    return [] if is_notebook() else secrets.masked_command([Path(sys.executable).name, *arguments])
+
+
+def gather(with_git: bool) -> Provenance:
+    system, script = os.uname(), script_path()
+    # A script that was installed, or lies outside any repository, belongs to the one that it was run in.
+    folders = [script.parent, Path.cwd()] if script and "site-packages" not in script.parts else [Path.cwd()]
+    return Provenance(
+        command=command(),
+        work_dir=str(Path.cwd()),
+        host=system.nodename,
+        platform=f"{system.sysname} {system.release} {system.machine}",
+        python=sys.version.split()[0],
+        git=next(filter(None, map(git, dict.fromkeys(folders))), None) if with_git else None,
+        packages=packages(),
+    )
+
+
+def packages() -> dict[str, str]:
+    """From the names of their folders, which takes a hundredth of the time of reading their metadata."""
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for match in filter(None, (_INSTALLED.fullmatch(entry.name) for entry in os.scandir(folder or "."))):
+                found.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
+    return dict(sorted(found.items()))
+
+
+def git(folder: Path) -> Git | None:
+    head = _git(folder, "rev-parse", "HEAD", "--abbrev-ref", "HEAD")
+    if not head:
+        return None
+    commit, branch = head.decode(errors="replace").split()[:2]
+    remote = (_git(folder, "config", "--get", "remote.origin.url") or b"").decode(errors="replace").strip()
+    options = ("--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
+    diff = _git(folder, "diff", *options, "HEAD", "--", ":/", *_LEFT_OUT)
+    is_cut = diff is None or len(diff) > limits.DIFF_BYTES
+    # At a line's end, so that no half of a secret escapes the mask.
+    kept = (diff or b"")[: limits.DIFF_BYTES]
+    text = kept[: kept.rfind(b"\n") + 1].decode(errors="replace")
+    return Git(
+        commit, "" if branch == "HEAD" else branch, re.sub(r"(?<=://)[^/]*@", "", remote), secrets.masked(text), is_cut
+    )
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=GIT_SECONDS, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None

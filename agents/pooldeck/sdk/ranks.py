@@ -1,0 +1,54 @@
+"""How the processes of one distributed launch agree on a run's id, without the server and without waiting."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import uuid
+from datetime import timedelta
+from typing import Any
+
+STORE_SECONDS = 10
+NAMESPACE = uuid.UUID("7d0c1b5e-52c3-4f0b-9d39-6f1a4be0c8a2")
+
+# A rank's second run belongs with the second runs of the others.
+_runs_started = itertools.count()
+
+
+def position() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if group := _process_group():
+        return group.get_rank(), group.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) else (0, 1)
+
+
+def shared_run_id(proposal: str) -> str:
+    """The first rank to ask has its proposal taken."""
+    key = f"pooldeck/run/{next(_runs_started)}"
+    try:
+        if store := _store():
+            return store.compare_set(key, "", proposal).decode()
+    except (ImportError, RuntimeError, KeyError, ValueError):
+        pass
+    launch = [os.environ.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID")]
+    # With nothing that tells this launch from the last, two runs are better than one that is wrongly resumed.
+    if not any(launch):
+        return proposal
+    return str(uuid.uuid5(NAMESPACE, repr([key, launch, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")])))
+
+
+def _process_group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def _store() -> Any:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        from torch.distributed import TCPStore
+
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=STORE_SECONDS))
+    group = _process_group()
+    return group and group.distributed_c10d._get_default_store()

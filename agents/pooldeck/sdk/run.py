@@ -1,0 +1,120 @@
+from __future__ import annotations
+
+import html
+import itertools
+import os
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterable, Mapping
+
+from pooldeck.errors import PooldeckError
+from pooldeck.outbox.files import Label
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Ended
+from pooldeck.protocol.records import storable
+from pooldeck.sdk import exits, images, values
+from pooldeck.sdk.notices import never_raises, report
+from pooldeck.sdk.session import Session
+
+
+class Run:
+    """What `pooldeck.init` returns. No method raises, and none but `finish` waits for the server.
+
+    It may be shared by threads, inherited by forked workers and pickled for spawned ones.
+    """
+
+    def __init__(self, id: str, url: str | None, session: Session | None) -> None:
+        self.id = id
+        self.url = url
+        # None if not even a disk could be found, which has had its warning.
+        self._session = session
+
+    @never_raises
+    def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers. Nested dicts give names with slashes. Without a step, each call takes the next one."""
+        if not hasattr(metrics, "items"):
+            raise PooldeckError('`log` takes a dict, such as {"loss": 0.42}.')
+        if self._session:
+            self._session.log(values.metrics_of(metrics), None if step is None else values.step_of(step))
+
+    @never_raises
+    def update(
+        self,
+        params: Any = None,
+        *,
+        tags: Iterable[str] | str | None = None,
+        notes: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Add parameters and tags; replace the notes or the name."""
+        given: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+            "params": (params, values.params_of),
+            "tags": (tags, values.tags_of),
+            "notes": (notes, values.notes_of),
+            "name": (name, values.title_of),
+        }
+        description = {}
+        for key, (value, convert) in given.items():
+            try:
+                if value is not None:
+                    description[key] = convert(value)
+            except Exception as error:
+                report(f"Reading the {key}", error)
+        if self._session and description:
+            self._session.describe(**description)
+
+    @never_raises
+    def log_image(self, name: str, image: Any, step: int | None = None, caption: str = "") -> None:
+        """Record an array, a tensor, a PIL image, a Matplotlib figure or an image file; by default at the last step."""
+        if isinstance(image, (list, tuple)):
+            for index, one in enumerate(image):
+                self.log_image(f"{name}/{index}", one, step, caption)
+        elif session := self._session:
+            given = None if step is None else values.step_of(step)
+            at, is_counted = (max(0, session.last_step), session.step_is_counted) if given is None else (given, False)
+            label = Label(
+                str(name), "image", time.time(), at, is_counted, storable(str(caption))[: limits.CAPTION_CHARS]
+            )
+            session.stage(label, images.content_of(image))
+
+    @never_raises
+    def log_file(self, path: str | os.PathLike[str], name: str | None = None, step: int | None = None) -> None:
+        """Record a file or a folder as it is now. It replaces an earlier one of the same name and step."""
+        source = Path(path).expanduser()
+        if not (source.is_file() or source.is_dir()):
+            raise PooldeckError(f"There is no file or folder {source.absolute()}, so it is not logged.")
+        inside = (file for file in source.rglob("*") if file.is_file())
+        found = list(itertools.islice(inside, limits.FILES_IN_FOLDER + 1)) if source.is_dir() else [source]
+        if len(found) > limits.FILES_IN_FOLDER:
+            raise PooldeckError(f"{source} holds over {limits.FILES_IN_FOLDER:,} files. Log an archive of it instead.")
+        top = Path(name or Path(os.path.normpath(source.absolute())).name)
+        at = None if step is None else values.step_of(step)
+        if self._session:
+            for file in sorted(found):
+                label = Label((top / file.relative_to(source)).as_posix(), "file", time.time(), at)
+                never_raises(self._session.stage)(label, file)
+
+    @never_raises
+    def finish(self, exit_code: int = 0) -> None:
+        """End the run, as failed unless `exit_code` is 0, and wait while the server takes what is left."""
+        self._finish(exits.of_code(exit_code))
+
+    def _finish(self, ended: Ended) -> None:
+        if self._session:
+            try:
+                self._session.end(ended)
+            finally:
+                self._session.wait()
+
+    def __enter__(self) -> Run:
+        return self
+
+    @never_raises
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._finish(exits.of_exception(error))
+
+    def __repr__(self) -> str:
+        return f"<pooldeck.Run {self.url or self.id}>"
+
+    def _repr_html_(self) -> str | None:
+        return self.url and f'Pooldeck run <a href="{html.escape(self.url)}" target="_blank">{self.id}</a>'

@@ -1,0 +1,164 @@
+"""Users' values as the numbers and the JSON that are stored. It knows NumPy and torch by their methods alone."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import json
+import math
+import operator
+import os
+import types
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits
+from pooldeck.protocol.names import one_line
+from pooldeck.protocol.params import flattened
+from pooldeck.protocol.records import storable
+from pooldeck.sdk import secrets
+from pooldeck.sdk.notices import warn_once
+
+_OBJECT_CHARS = 500
+_LIST_ITEMS = 10_000
+# Names that have passed their checks, so that a training loop pays for them once.
+_good_names: set[str] = set()
+
+
+def metrics_of(given: Mapping[Any, Any], prefix: str = "", depth: int = 1) -> dict[str, float]:
+    """Nested names are joined by slashes. What cannot be kept gets one warning, and the rest is kept."""
+    found: dict[str, float] = {}
+    for key, value in given.items():
+        name = f"{prefix}{key}"
+        if type(value) is not float:
+            if isinstance(value, Mapping) and depth < limits.NESTING:
+                found.update(metrics_of(value, f"{name}/", depth + 1))
+                continue
+            value = _number(name, value)
+        if value is not None and (name in _good_names or (name := _checked_name(name))):
+            found[name] = value
+    return found
+
+
+def _number(name: str, value: Any) -> float | None:
+    try:
+        if not isinstance(value, (str, bytes)):
+            return float(value.item() if hasattr(value, "item") else value)
+    except Exception:  # Each library has its own for "more than one element".
+        pass
+    if isinstance(value, Mapping):
+        problem = f"is nested more than {limits.NESTING} deep"
+    else:
+        problem = f"is not a single number but {type(value).__name__}"
+    advice = "Images go to `log_image`, and text to `update(params=…)`."
+    warn_once(f"{name[:80]!r} {problem}, so it is left out. {advice}", about=f"metric {name[:80]}")
+    return None
+
+
+def _checked_name(name: str) -> str:
+    if not 0 < len(name) <= limits.METRIC_NAME_CHARS:
+        warn_once(f"The metric {name[:80]!r} is left out: a name has 1 to {limits.METRIC_NAME_CHARS} characters.")
+        return ""
+    if storable(name) == name and len(_good_names) < limits.METRIC_NAMES:
+        _good_names.add(name)
+    return storable(name)
+
+
+def step_of(given: Any) -> int | None:
+    """None, after a warning, for what is no step."""
+    try:
+        number = given.item() if hasattr(given, "item") else given
+        step = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
+        if abs(step) <= limits.INTEGER:
+            return step
+    except Exception:
+        pass
+    warn_once(f"The step {given!r:.40} is not a whole number within ±2⁵³, so the next step is used.", about="step")
+    return None
+
+
+def params_of(given: Any) -> dict[str, Any]:
+    params = _plain(given, "", 0, [10 * limits.PARAMS_BYTES])
+    if not isinstance(params, dict):
+        raise PooldeckError(f"Parameters are a dict, a dataclass or an argparse namespace, not {type(given).__name__}.")
+    kept, count, size_bytes = {}, 0, 0
+    for name, value in params.items():
+        more_count, more_bytes = len(list(flattened({name: value}))), len(json.dumps({name: value}))
+        if count + more_count <= limits.PARAMS and size_bytes + more_bytes <= limits.PARAMS_BYTES:
+            kept[name], count, size_bytes = value, count + more_count, size_bytes + more_bytes
+        else:
+            limit = f"{limits.PARAMS:,} values and {limits.PARAMS_BYTES // limits.MIB} MB"
+            warn_once(f"The parameter {name[:80]!r} is left out: a run's parameters hold up to {limit}.", "params")
+    return kept
+
+
+def _plain(value: Any, name: str, depth: int, budget: list[int]) -> Any:
+    """`budget` ends the walk of a structure that holds itself many times over."""
+    budget[0] -= 20
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, (str, bytes)) and value and secrets.is_secret_name(name):
+        secrets.learn(os.fsdecode(value))
+        return secrets.MASK
+    if value is None or isinstance(value, bool) or (isinstance(value, int) and value.bit_length() < 1024):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, (str, bytes, os.PathLike)):
+        return storable(secrets.masked(os.fsdecode(value)))
+    if depth >= limits.NESTING or budget[0] < 0:
+        warn_once(f"Parameters are cut off where they nest over {limits.NESTING} deep, or hold themselves.")
+        return "…"
+    if (fields := _fields_of(value)) is not None:
+        return {storable(str(key)): _plain(item, str(key), depth + 1, budget) for key, item in fields.items()}
+    if isinstance(value, (Sequence, Set)):
+        items = sorted(value, key=str) if isinstance(value, Set) else value
+        return [_plain(item, name, depth + 1, budget) for item in items]
+    if (
+        hasattr(value, "tolist")
+        and not isinstance(value, type)
+        and math.prod(getattr(value, "shape", ())) <= _LIST_ITEMS
+    ):
+        return _plain(value.tolist(), name, depth + 1, budget)
+    text = f"{value.__module__}.{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
+    return storable(secrets.masked(text)[:_OBJECT_CHARS])
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return vars(value)
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    # Named tuples, Pydantic's models, and the configurations of Transformers and others.
+    for method in ("_asdict", "model_dump", "to_dict"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return None
+
+
+def title_of(given: object) -> str:
+    title = one_line(str(given))
+    if len(title) > limits.TITLE_CHARS:
+        warn_once(f"The name {title[:40]!r}… is cut to {limits.TITLE_CHARS} characters.")
+    return title[: limits.TITLE_CHARS].strip()
+
+
+def notes_of(given: object) -> str:
+    notes = secrets.masked(str(given))
+    if len(notes) > limits.NOTES_CHARS:
+        warn_once(f"The notes are cut to {limits.NOTES_CHARS:,} characters. Use `log_file` for more.")
+    return notes[: limits.NOTES_CHARS]
+
+
+def tags_of(given: Any) -> list[str]:
+    tags = [one_line(str(tag)) for tag in ([given] if isinstance(given, (str, int)) else given)]
+    kept = [tag for tag in tags if 0 < len(tag) <= limits.TAG_CHARS][: limits.TAGS]
+    if kept != tags:
+        warn_once(f"Some tags are left out: a run has up to {limits.TAGS}, of 1 to {limits.TAG_CHARS} characters.")
+    return kept

@@ -1,0 +1,73 @@
+"""What runs have logged: series, every point, and output."""
+
+import itertools
+
+from django.db.models import QuerySet
+from django.http import StreamingHttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework.decorators import api_view
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from pooldeck_server.api.authentication import caller_of
+from pooldeck_server.api.base import RUN_ID
+from pooldeck_server.api.shapes import telemetry as shapes
+from pooldeck_server.api.streaming import text_download
+from pooldeck_server.runs.selectors import bare_run
+from pooldeck_server.search import comparison, export
+from pooldeck_server.telemetry import every_point, logs, selectors, series
+from pooldeck_server.telemetry.models import Stream
+
+
+def _asked(request: Request, reference: str, shape: type[shapes.Source]) -> tuple[int, QuerySet[Stream], dict]:
+    """The run's number, the streams that the query picks, and the rest of the query."""
+    run, query = bare_run(caller_of(request), reference), shape.read(request.query_params)
+    return run.pk, selectors.streams(run, query.pop("task", None), query.pop("attempt", None)), query
+
+
+@extend_schema(parameters=[RUN_ID, shapes.RunSeriesRange], responses=shapes.SeriesSerializer)
+@api_view(["GET"])
+def run_series(request: Request, id: str) -> Response:
+    """One metric or reading, cut to a range and then reduced to buckets that keep every spike."""
+    _, streams, query = _asked(request, id, shapes.RunSeriesRange)
+    return Response(series.read(streams, series.Query(**query)))
+
+
+@extend_schema(parameters=[shapes.ComparedSeriesRange], responses=shapes.ComparedSeriesSerializer)
+@api_view(["GET"])
+def compared_series(request: Request) -> Response:
+    """One metric of up to 100 runs, leaving out those that lack it."""
+    query = shapes.ComparedSeriesRange.read(request.query_params)
+    streams = Stream.objects.filter(attempt__run__in=comparison.numbers_of(caller_of(request), [query.pop("runs")]))
+    return Response({"results": series.read_by_run(streams, series.Query(**query))})
+
+
+@extend_schema(parameters=[RUN_ID, shapes.PointChoice], responses={(200, "text/csv"): OpenApiTypes.STR})
+@api_view(["GET"])
+def points(request: Request, id: str) -> StreamingHttpResponse:
+    """Every point of some metrics, or of all, without loss."""
+    number, streams, query = _asked(request, id, shapes.PointChoice)
+    rows = every_point.read(streams, query.get("name") or None)
+    if not query["exact"]:
+        rows = ((export.inert(row[0]), *row[1:4], export.inert(row[4]), row[5]) for row in rows)
+    pieces = export.as_csv(itertools.chain([every_point.HEADINGS], rows))
+    return text_download(pieces, "text/csv", f"run-{number}-points.csv")
+
+
+@extend_schema(parameters=[RUN_ID, shapes.LogRange], responses=shapes.LogPageSerializer)
+@api_view(["GET"])
+def log_page(request: Request, id: str) -> Response:
+    """The run's output, oldest first. A search may give few lines, or none, and still have `more`."""
+    number, streams, query = _asked(request, id, shapes.LogRange)
+    return Response(vars(logs.read(number, streams, logs.Query(**query))))
+
+
+@extend_schema(parameters=[RUN_ID, shapes.LogChoice], responses={(200, "text/plain"): OpenApiTypes.STR})
+@api_view(["GET"])
+def log_download(request: Request, id: str) -> StreamingHttpResponse:
+    """All of the run's output, or all that matches."""
+    number, streams, query = _asked(request, id, shapes.LogChoice)
+    return text_download(
+        logs.Reader(number, streams, logs.Query(**query)).whole_text(), "text/plain", f"run-{number}.log"
+    )

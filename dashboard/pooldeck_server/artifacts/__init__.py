@@ -1,0 +1,1 @@
+"""The files and images of runs."""

@@ -1,0 +1,90 @@
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import IO
+
+from django.db import transaction
+from django.db.models import Count, F, QuerySet, Sum
+from django.utils import timezone
+
+from pooldeck.protocol.names import check_file_name
+from pooldeck_server import live
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.artifacts.models import Artifact
+from pooldeck_server.database import batched
+from pooldeck_server.errors import Conflict, NotFound, Refused
+from pooldeck_server.runs import selectors as runs
+from pooldeck_server.runs.models import Run
+from pooldeck_server.storage import actions as storage
+from pooldeck_server.storage.models import Blob
+
+ARTIFACTS_PER_RUN = 1_000_000
+
+
+@dataclass(frozen=True)
+class NewArtifact:
+    name: str
+    sha256: str
+    kind: str = Artifact.Kind.FILE
+    step: int | None = None
+    caption: str = ""
+    # How long ago it was logged: it may have waited in an outbox.
+    age_seconds: float = 0
+
+
+def add(caller: Caller, run: Run, new: NewArtifact, content: IO[bytes] | None) -> Artifact:
+    """Without `content`, the project must have it already. Of two with one name and step, the newer stays."""
+    runs.require_change(caller, run, "add files to")
+    check_file_name(new.name)
+    if new.kind == Artifact.Kind.IMAGE and new.step is None:
+        raise Refused("An image needs a step.")
+    if run.artifact_count >= ARTIFACTS_PER_RUN:
+        raise Conflict(f"The run has {ARTIFACTS_PER_RUN:,} files and images, which is the most. Delete some.")
+    logged_at = timezone.now() - timedelta(seconds=new.age_seconds)
+    blob = (
+        storage.held(run.project, new.sha256)
+        if content is None
+        else storage.store(caller, run.project, new.sha256, content)
+    )
+    if blob is None:
+        raise NotFound("The project has no content with that hash. Send it with PUT.", "no_such_content")
+    if new.kind == Artifact.Kind.IMAGE and not blob.image_type:
+        raise Refused(f"{new.name!r} is no PNG, JPEG, GIF, WebP, BMP or SVG image. Log it as a file.")
+    with transaction.atomic():
+        # It may have been deleted during the upload.
+        runs.bare_run(caller, str(run.uuid))
+        place = {"kind": new.kind, "name": new.name, "step": new.step}
+        earlier = run.artifacts.filter(**place).select_related("blob").first()
+        if earlier and earlier.logged_at > logged_at:
+            return earlier
+        artifact = Artifact(
+            earlier.pk if earlier else None, run=run, blob=blob, caption=new.caption, logged_at=logged_at, **place
+        )
+        artifact.save()
+        storage.release(blob)
+        _count(run, 0 if earlier else 1, blob.size_bytes - (earlier.blob.size_bytes if earlier else 0))
+        if earlier:
+            storage.discard_unused(Blob.objects.filter(pk=earlier.blob_id), timezone.now())
+    return artifact
+
+
+def delete(caller: Caller, artifact: Artifact) -> None:
+    caller.require_person()
+    runs.require_change(caller, artifact.run, "delete files of")
+    remove(artifact.run, Artifact.objects.filter(pk=artifact.pk), timezone.now())
+    storage.remove_discarded(timezone.now(), most=10)
+
+
+@transaction.atomic
+def remove(run: Run, artifacts: QuerySet[Artifact], now: datetime) -> None:
+    totals = artifacts.aggregate(count=Count("pk"), size=Sum("blob__size_bytes", default=0))
+    blob_ids = list(artifacts.values_list("blob_id", flat=True).distinct())
+    artifacts.delete()
+    _count(run, -totals["count"], -totals["size"])
+    for some in batched(blob_ids):
+        storage.discard_unused(Blob.objects.filter(pk__in=some), now)
+
+
+def _count(run: Run, count: int, size_bytes: int) -> None:
+    totals = {"artifact_count": F("artifact_count") + count, "artifact_bytes": F("artifact_bytes") + size_bytes}
+    Run.objects.filter(pk=run.pk).update(**totals)
+    live.changed(live.run_topic(run.uuid))

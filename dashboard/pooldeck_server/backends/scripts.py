@@ -1,0 +1,108 @@
+"""Scripts outside any pool: they open their own attempts, and post their own batches. Call on the writer."""
+
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.db.models import Max, Q
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import unwrap
+from pooldeck.protocol.names import one_line
+from pooldeck.protocol.records import Malformed
+from pooldeck.protocol.tracking import Opening, Receipt
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Role
+from pooldeck_server.accounts.selectors import project_named
+from pooldeck_server.database import quick_save
+from pooldeck_server.errors import Conflict, NotFound, Refused
+from pooldeck_server.runs import selectors, states
+from pooldeck_server.runs.models import FINAL_STATES, Attempt, AttemptState, Flow, Run, State, Task
+from pooldeck_server.telemetry import ingest
+from pooldeck_server.telemetry.models import Stream
+
+
+def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime) -> Receipt:
+    """`sent_at` is by the script's clock, like its start; only their difference counts."""
+    started_at = now - timedelta(seconds=min(max(0, sent_at - opening.started_at), limits.ELAPSED_SECONDS))
+    run = _run_for(caller, opening, started_at)
+    attempt = Attempt.objects.filter(uuid=opening.attempt).select_related("task").first()
+    if attempt is None:
+        attempt = _begin(run, opening, started_at, now)
+    elif attempt.run_id != run.pk or attempt.node_id:
+        raise Conflict("Another attempt has that id. Make a new one.")
+    return _receipt(attempt)
+
+
+def _run_for(caller: Caller, opening: Opening, started_at: datetime) -> Run:
+    if run := Run.objects.filter(uuid=opening.run).first():
+        if caller.role_in(run.project_id) is None:
+            raise Conflict("A run outside your projects has that id. Leave out `id`, or give another.")
+        selectors.require_change(caller, run, "resume")
+        return run
+    selectors.refuse_if_deleted(opening.run)
+    project = project_named(caller, opening.project)
+    caller.require_role(project, Role.MEMBER)
+    return Run.objects.create(
+        uuid=opening.run,
+        project=project,
+        flow=Flow.objects.get_or_create(project=project, name=one_line(opening.flow) or "script")[0],
+        kind=Run.Kind.SCRIPT,
+        owner=caller.user,
+        parent_id=caller.task.run_id if caller.task else None,
+        created_at=started_at,
+    )
+
+
+def _begin(run: Run, opening: Opening, started_at: datetime, now: datetime) -> Attempt:
+    alone = "main" if run.kind == Run.Kind.SCRIPT else "script"
+    names = [alone] if opening.ranks == 1 else [f"rank-{rank}" for rank in range(opening.ranks)]
+    task, _ = run.tasks.get_or_create(name=names[opening.rank], job=None)
+    # A launch of another shape has ended; its tasks keep their records, and lose their say.
+    others = run.tasks.filter(state__in=[*FINAL_STATES, State.LOST]).exclude(name__in=names, job=None)
+    others.exclude(latest_attempt__started_at__gte=started_at).update(superseded=True)
+    before = Q(attempt__task=task) | Q(attempt__task__in=others)
+    attempt = task.attempts.create(
+        uuid=opening.attempt,
+        run=run,
+        number=task.attempts.count() + 1,
+        state=AttemptState.RUNNING,
+        host=one_line(opening.host),
+        assigned_at=started_at,
+        started_at=started_at,
+        last_seen_at=now,
+        first_step=Stream.objects.filter(before).aggregate(step=Max("next_step"))["step"] or 0,
+    )
+    # One that was offline may arrive after the attempt that resumed it.
+    if task.latest_attempt is None or task.latest_attempt.origin <= started_at:
+        Task.objects.filter(pk=task.pk).update(latest_attempt=attempt)
+        states.reopen(task, now)
+    return attempt
+
+
+def take_batch(caller: Caller, attempt_id: UUID, message: bytes, position: int, now: datetime) -> Receipt:
+    """Only the batch that follows the last one is stored. The receipt says where that has ended."""
+    found = Attempt.objects.filter(caller.sees("run__project_id"), uuid=attempt_id, node=None)
+    attempt = found.select_related("run", "task").defer("run__params", "run__notes").first()
+    if attempt is None:
+        raise NotFound("The server has no such attempt. Open it first.", "no_such_attempt")
+    selectors.require_change(caller, attempt.run, "log to")
+    try:
+        envelope, body = unwrap(message)
+    except Malformed as error:
+        raise Refused(f"That is no batch: {error}.") from None
+    was_silent, attempt.last_seen_at, attempt.silent = attempt.silent, now, False
+    quick_save(attempt, "last_seen_at", "silent")
+    stream = ingest.stream_of("attempt", attempt)
+    if envelope.seq == stream.stored_seq + 1:
+        ingest.store_batch(attempt, envelope, body, now)
+        stream.position = position
+        quick_save(stream, "position")
+    if was_silent:
+        states.settle(Task.objects.filter(pk=attempt.task_id), now)
+    return _receipt(attempt)
+
+
+def _receipt(attempt: Attempt) -> Receipt:
+    stream, has_ended = ingest.stream_of("attempt", attempt), attempt.state == AttemptState.ENDED
+    stop = attempt.task.cancel_requested and not has_ended
+    return Receipt(stream.stored_seq, stream.position, attempt.first_step, has_ended, stop)

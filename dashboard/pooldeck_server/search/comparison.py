@@ -1,0 +1,67 @@
+"""What differs between runs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pooldeck.protocol.params import flattened
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.errors import NotFound, Refused
+from pooldeck_server.runs import selectors
+from pooldeck_server.runs.models import Provenance, Run
+from pooldeck_server.search.table import ABSENT
+
+COMPARED_RUNS = 100
+
+
+@dataclass(frozen=True)
+class Differences:
+    # Each a name, and a value for each run.
+    rows: list[tuple[str, list[Any]]]
+    same_count: int
+
+
+def numbers_of(caller: Caller, references: Sequence[str]) -> list[int]:
+    """Each of `references` is a number or an id, or several with commas between."""
+    wanted = list(
+        dict.fromkeys(filter(None, (one.strip().lstrip("#") for text in references for one in text.split(","))))
+    )
+    if not 0 < len(wanted) <= COMPARED_RUNS:
+        raise Refused(f"Choose 1 to {COMPARED_RUNS} runs to compare; these are {len(wanted):,}.")
+    visible = Run.objects.filter(caller.sees("project_id")).values_list("pk", flat=True)
+    by_number = {
+        str(pk): pk
+        for pk in visible.filter(pk__in=[one for one in wanted if one.isascii() and one.isdecimal() and len(one) < 18])
+    }
+    found = [by_number.get(one) or visible.filter(selectors.by_number_or_id(one)).first() for one in wanted]
+    if None in found:
+        raise NotFound(f"There is no run {wanted[found.index(None)][:40]!r} in your projects. Leave it out.")
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _differences(values_by_run: Sequence[dict[str, Any]]) -> Differences:
+    names = sorted({name for values in values_by_run for name in values})
+    rows = [(name, [values.get(name, ABSENT) for values in values_by_run]) for name in names]
+    differing = [row for row in rows if len({json.dumps(value, default=repr) for value in row[1]}) > 1]
+    return Differences(differing, len(rows) - len(differing))
+
+
+def of_params(runs: Sequence[Run]) -> Differences:
+    return _differences([dict(flattened(run.params)) for run in runs])
+
+
+def of_provenance(runs: Sequence[Run]) -> tuple[Differences, Differences]:
+    """Of the code and the machine, and of the packages."""
+    newest = {row.run_id: row for row in Provenance.objects.filter(run__in=runs).select_related("diff", "packages")}
+    found = [newest.get(run.pk) for run in runs]
+    packages = _differences([selectors.packages(row) for row in found])
+    return _differences([_code_facts(run, row) for run, row in zip(runs, found, strict=True)]), packages
+
+
+def _code_facts(run: Run, row: Provenance | None) -> dict[str, Any]:
+    facts = {"Uploaded code": run.code and str(run.code)}
+    if row:
+        facts |= {"Commit": row.commit[:10], "Branch": row.branch, "Python": row.python, "Host": row.host}
+        facts["Uncommitted changes"] = f"diff {row.diff}" if row.diff else "none" if row.commit else ""
+    return {name: value for name, value in facts.items() if value}

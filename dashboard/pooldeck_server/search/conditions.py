@@ -1,0 +1,198 @@
+"""A filter's tree as a condition on runs."""
+
+import contextlib
+import functools
+import operator
+import re
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+from django.db.models import F, Q, lookups
+from django.utils import timezone
+
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol import limits
+from pooldeck.protocol.units import parse_bytes
+from pooldeck_server.runs.descriptions import INDEXED_CHARS, number_in
+from pooldeck_server.runs.models import Param, Run, State, Tag
+from pooldeck_server.search.expression import BadFilter, Comparison, Node, Token
+from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, Key
+from pooldeck_server.telemetry.models import MetricSummary
+
+LIST_VALUES = 200
+_LOOKUPS = {"=": "exact", "<": "lt", "<=": "lte", ">": "gt", ">=": "gte", "~": "icontains"}
+_LOOKUP_TYPES = {
+    "exact": lookups.Exact,
+    "iexact": lookups.IExact,
+    "icontains": lookups.IContains,
+    "lt": lookups.LessThan,
+    "lte": lookups.LessThanOrEqual,
+    "istartswith": lookups.IStartsWith,
+    "gt": lookups.GreaterThan,
+    "gte": lookups.GreaterThanOrEqual,
+}
+_CHOICES = {"state": State.values, "kind": Run.Kind.values}
+_SPAN = re.compile(r"(\d{1,4}(?:\.\d{1,6})?)\s*([smhdw])", re.IGNORECASE)
+_SPAN_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+
+
+class _Wrong(Exception):
+    def __init__(self, problem: str, token: Token) -> None:
+        self.problem, self.token = problem, token
+
+
+def condition(node: Node, text: str) -> Q:
+    try:
+        return _of(node)
+    except _Wrong as wrong:
+        raise BadFilter(wrong.problem, text, wrong.token.position) from None
+
+
+def key_of(comparison: Comparison) -> Key:
+    return Key.named(comparison.name.text, comparison.statistic)
+
+
+def _of(node: Node) -> Q:
+    if isinstance(node, Comparison):
+        if len(node.values) > LIST_VALUES:
+            raise _Wrong(f"a list has up to {LIST_VALUES} values", node.values[LIST_VALUES])
+        key = key_of(node).narrowed()
+        return _on_field(key, node) if key.source == FIELD else _on_logged(key, node)
+    parts = list(map(_of, node.parts))
+    return (
+        ~parts[0]
+        if node.word == "not"
+        else functools.reduce(operator.and_ if node.word == "and" else operator.or_, parts)
+    )
+
+
+def _any(parts: list[Q]) -> Q:
+    return Q(*parts, _connector=Q.OR)
+
+
+def _runs_with(model: Any, *conditions: Q, **equal: Any) -> Q:
+    return Q(pk__in=model.objects.filter(*conditions, **equal).order_by().values("run_id"))
+
+
+def _on_logged(key: Key, comparison: Comparison) -> Q:
+    """A run without the name matches no comparison, not even !=."""
+    sign, is_negated = comparison.operator.lstrip("!"), comparison.operator.startswith("!")
+    are_numbers = sign != "~" and all(_is_number(value) for value in comparison.values)
+    if key.source == METRICS and not are_numbers:
+        culprit = next((value for value in comparison.values if not _is_number(value)), comparison.values[0])
+        raise _Wrong(f"the metric {key.name!r} is compared with a number, by = != < <= > or >=", culprit)
+
+    def matching(model: Any, test: Any) -> Q:
+        wanted = _any([test(value) for value in comparison.values])
+        return _runs_with(model, ~wanted if is_negated else wanted, name=key.name)
+
+    by_param = Q() if key.source == METRICS else matching(Param, lambda value: _param_test(sign, value))
+    if key.source not in (METRICS, EITHER) or not are_numbers:
+        return by_param
+    by_metric = matching(MetricSummary, lambda value: _number_test(key.statistic, sign, value))
+    if key.source == METRICS:
+        return by_metric
+    return by_param | (by_metric & ~_runs_with(Param, name=key.name, number__isnull=False))
+
+
+def _is_number(value: Token) -> bool:
+    return number_in(value.text) is not None or value.text.lower() == "nan"
+
+
+def _number_test(column: str, sign: str, value: Token) -> Q:
+    number = number_in(value.text)
+    if number is None:
+        if sign != "=":
+            raise _Wrong("NaN is neither above nor below anything; use = or !=", value)
+        return Q(**{f"{column}__isnull": True})
+    return Q(**{f"{column}__{_LOOKUPS[sign]}": max(-1e18, min(number, 1e18)) if column == "count" else number})
+
+
+def _param_test(sign: str, value: Token) -> Q:
+    text, number = value.text[:INDEXED_CHARS], number_in(value.text)
+    if sign == "~":
+        return Q(text__icontains=text)
+    if sign != "=":
+        if number is None and not value.is_quoted:
+            raise _Wrong(f"{sign} needs a number; to compare text in alphabetical order, put it in quotes", value)
+        return Q(**{f"text__{_LOOKUPS[sign]}": text}) if number is None else _number_test("number", sign, value)
+    if number is None:
+        word = None if value.is_quoted else _WORDS.get(text.lower(), "NaN" if text.lower() == "nan" else None)
+        return Q(text__iexact=word) | Q(text__iexact=text) if word else Q(text=text)
+    # A 64-bit seed is not its nearest float, nor "1.10" the text "1.1".
+    if value.is_quoted or (text.lstrip("-").isdecimal() and abs(number) >= limits.INTEGER):
+        return Q(text=text) | Q(text__isnull=True, number=number)
+    return Q(number=number)
+
+
+def _on_field(key: Key, comparison: Comparison) -> Q:
+    sign, kind = comparison.operator.lstrip("!"), FIELDS[key.name]
+    is_text = kind in ("text", "word")
+    expression = F("name") if key.name == "tag" else key.expressions()[0]
+    if sign == "has":
+        test = Q(lookups.GreaterThan(expression, "") if is_text else lookups.IsNull(expression, False))
+    elif (sign == "~") != is_text and sign != "=":
+        allowed = "= != ~ !~ or in" if is_text else "= != < <= > or >="
+        raise _Wrong(f"{key.name} is compared by {allowed}; for a parameter, write params.{key.name}", comparison.name)
+    else:
+        test = _any([_field_test(key.name, expression, sign, value) for value in comparison.values])
+    if key.name == "tag":
+        test = _runs_with(Tag, test)
+    else:
+        # Or `not` would leave out the runs that have no value.
+        test &= Q(lookups.IsNull(expression, False))
+    return ~test if comparison.operator.startswith("!") else test
+
+
+def _field_test(name: str, expression: Any, sign: str, value: Token) -> Q:
+    def compared(lookup: str, operand: Any) -> Q:
+        return Q(_LOOKUP_TYPES[lookup](expression, operand))
+
+    kind, lookup = FIELDS[name], _LOOKUPS[sign]
+    if sign == "=" and name in _CHOICES:
+        if value.text.lower() not in _CHOICES[name]:
+            raise _Wrong(f"{name} is one of {', '.join(_CHOICES[name])}", value)
+        return compared(lookup, value.text.lower())
+    if kind == "word" and sign == "=":
+        return compared("istartswith" if name == "commit" else "iexact", value.text)
+    if kind in ("text", "word"):
+        return compared(lookup, value.text)
+    if kind != "date":
+        return compared(lookup, _amount(kind, value))
+    # A day stands for all of its moments.
+    start, end = _moments(value)
+    if sign == "=":
+        return compared("gte", start) & compared("lte", end)
+    return compared(lookup, end if sign in (">", "<=") else start)
+
+
+def _span(text: str) -> timedelta | None:
+    found = _SPAN.fullmatch(text)
+    return timedelta(seconds=float(found[1]) * _SPAN_SECONDS[found[2].lower()]) if found else None
+
+
+def _amount(kind: str, value: Token) -> Any:
+    number = number_in(value.text.removeprefix("#"))
+    if number is not None and abs(number) < 1e12:
+        return timedelta(seconds=number) if kind == "duration" else number
+    if kind == "duration" and (span := _span(value.text)) is not None:
+        return span
+    if kind == "bytes":
+        with contextlib.suppress(PooldeckError):
+            return min(parse_bytes(value.text), limits.INTEGER)
+    examples = {"number": "a run's number", "duration": "a duration, such as 90s or 2h", "bytes": "a size, such as 2GB"}
+    raise _Wrong(f"expected {examples[kind]}", value)
+
+
+def _moments(value: Token) -> tuple[datetime, datetime]:
+    if value.text.startswith("-") and (span := _span(value.text[1:])) is not None:
+        return (timezone.now() - span,) * 2
+    with contextlib.suppress(ValueError, OverflowError):
+        start = datetime.fromisoformat(value.text.upper())
+        start = (start if start.tzinfo else start.replace(tzinfo=UTC)).astimezone(UTC)
+        with contextlib.suppress(ValueError):
+            date.fromisoformat(value.text)
+            return start, start + timedelta(days=1, microseconds=-1)
+        return start, start
+    raise _Wrong("expected a date such as 2026-03-01 or 2026-03-01T14:00 (UTC), or -7d for a week ago", value)

@@ -1,0 +1,153 @@
+"""Runs as rows with chosen columns, alone or in groups."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import QuerySet
+
+from pooldeck.protocol.params import flattened
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.database import rows_among
+from pooldeck_server.errors import Refused
+from pooldeck_server.runs import selectors as runs
+from pooldeck_server.runs.models import Provenance, Run
+from pooldeck_server.search import keys
+from pooldeck_server.search.expression import quoted
+from pooldeck_server.search.filters import KEY_CHARS, Search
+from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, PARAMS, Key
+from pooldeck_server.telemetry import selectors as telemetry
+
+COLUMNS = 100
+SUGGESTED_PARAMS = 3
+SUGGESTED_METRICS = 3
+# Stands for a value that the run does not have; None is a parameter's null.
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
+
+
+def with_sizes(caller: Caller) -> QuerySet[Run]:
+    return runs.runs(caller).annotate(size_bytes=keys.size_bytes())
+
+
+def loaded(caller: Caller, numbers: Sequence[int]) -> list[Run]:
+    """A page is found by its numbers alone, so that the database sorts no wide rows."""
+    found = with_sizes(caller).in_bulk(numbers)
+    return [found[number] for number in numbers if number in found]
+
+
+def columns_named(texts: Sequence[str]) -> list[Key]:
+    if len(texts) > COLUMNS or any(len(text) > KEY_CHARS or "\0" in text for text in texts):
+        raise Refused(f"Choose up to {COLUMNS} columns, each by the name of a field, parameter or metric.")
+    return list(dict.fromkeys(Key.of(text).narrowed() for text in texts if text))
+
+
+def suggested_columns(shown: Sequence[Run], asked_about: Sequence[Key]) -> list[Key]:
+    """What the query names, then the parameters that tell these runs apart, then the metrics they log first."""
+    values = defaultdict(set)
+    for run in shown:
+        for name, value in flattened(run.params):
+            values[name].add(json.dumps(value)[:100])
+    differing = [name for name, seen in values.items() if len(seen) > 1] or list(values)
+    named = [key.narrowed() for key in asked_about if key.source != FIELD]
+    params = [Key(PARAMS, name) for name in differing[:SUGGESTED_PARAMS]]
+    metrics = [Key(METRICS, name) for name in telemetry.leading_metrics([run.pk for run in shown])[:SUGGESTED_METRICS]]
+    return sorted(dict.fromkeys([*params, *metrics, *named]), key=lambda key: key.source != PARAMS)
+
+
+def cells(shown: Sequence[Run], columns: Sequence[Key]) -> list[list[Any]]:
+    """For runs from `loaded`."""
+    names = [key.name for key in columns if key.source in (METRICS, EITHER)]
+    summaries = telemetry.summaries(shown, names if len(names) <= COLUMNS else None)
+    has_commits = Key(FIELD, "commit") in columns
+    commits = dict(Provenance.objects.filter(run__in=shown).values_list("run", "commit")) if has_commits else {}
+    table = []
+    for run in shown:
+        sources = {PARAMS: dict(flattened(run.params)), FIELD: _fields(run, commits.get(run.pk))}
+        table.append([_cell(key, sources, summaries[run.pk]) for key in columns])
+    return table
+
+
+def _cell(key: Key, sources: dict[str, dict[str, Any]], summary: dict[str, telemetry.Summary]) -> Any:
+    if key.source in sources:
+        return sources[key.source].get(key.name, ABSENT)
+    if key.source == EITHER and key.name in sources[PARAMS]:
+        return sources[PARAMS][key.name]
+    value = summary.get(key.name, {}).get(key.statistic)
+    return ABSENT if value is None else float(value) if isinstance(value, str) else value
+
+
+def _fields(run: Run, commit: str | None) -> dict[str, Any]:
+    values = {
+        "number": run.pk,
+        "name": run.name,
+        "flow": run.flow.name,
+        "state": run.state,
+        "kind": run.kind,
+        "owner": run.owner.username,
+        "pool": run.pool and run.pool.name,
+        "project": run.project.name,
+        "tag": ", ".join(tag.name for tag in run.tags.all()),
+        "notes": run.notes,
+        "commit": commit,
+        "created": run.created_at,
+        "started": run.started_at,
+        "ended": run.ended_at,
+        "duration": run.duration_seconds,
+        "disk": run.size_bytes,  # type: ignore[attr-defined]
+    }
+    return {name: value for name, value in values.items() if value not in (None, "")}
+
+
+@dataclass(frozen=True)
+class Group:
+    # None for the runs that have no value.
+    value: Any
+    # In the search's order.
+    numbers: list[int]
+    # Finds just these runs, among those of the search.
+    filter: str
+
+
+def groups(search: Search, key: Key) -> list[Group]:
+    """In the order of each one's first run. A run is in the group of each of its tags."""
+    if key.source == METRICS or (key.source == FIELD and FIELDS[key.name] not in ("text", "word")):
+        raise Refused(f"Runs cannot be grouped by {key.label}. Choose a parameter, or a field such as flow or tag.")
+    key = key if key.source == FIELD else Key(PARAMS, key.name)
+    members = defaultdict(list)
+    # A subquery, so that a filter on one tag does not hide the others.
+    source = search.matches.values_list("pk", *key.expressions()) if key != Key(FIELD, "tag") else _with_tags(search)
+    for number, *values in source:
+        members[
+            next((value for value in values if value is not None and (value != "" or key.source != FIELD)), None)
+        ].append(number)
+    return [Group(_plain(value), numbers, _filter_for(key, value)) for value, numbers in members.items()]
+
+
+def _with_tags(search: Search) -> list[tuple[int, str | None]]:
+    numbers, tags = list(search.numbers()), defaultdict(list)
+    for number, tag in rows_among("SELECT run_id, name FROM runs_tag WHERE run_id IN ({})", among=numbers):
+        tags[number].append(tag)
+    return [(number, tag) for number in numbers for tag in tags.get(number, [None])]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value
+
+
+def _filter_for(key: Key, value: Any) -> str:
+    return f"not has {quoted(str(key))}" if value is None else f"{quoted(str(key))} = {quoted(str(_plain(value)))}"
+
+
+def group_means(shown: Sequence[Group], key: Key) -> list[float | None]:
+    """Of a metric's finite values, over each group's runs."""
+    sql = f"SELECT run_id, {key.statistic} FROM telemetry_metricsummary WHERE name = %s AND run_id IN ({{}})"
+    means: list[float | None] = []
+    for group in shown:
+        values = [v for _, v in rows_among(sql, key.name, among=group.numbers) if v is not None and math.isfinite(v)]
+        means.append(sum(value / len(values) for value in values) if values else None)
+    return means

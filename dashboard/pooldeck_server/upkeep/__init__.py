@@ -1,0 +1,1 @@
+"""Deleting runs, by hand and by age, and freeing their room."""

@@ -1,0 +1,60 @@
+"""One action on many runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from django.db import transaction
+from django.utils import timezone
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.database import batched
+from pooldeck_server.errors import Refused
+from pooldeck_server.runs import actions, descriptions
+from pooldeck_server.runs.models import Run
+from pooldeck_server.upkeep import deletion
+
+ACTIONS = ("tag", "untag", "cancel", "delete")
+BULK_RUNS = 10_000
+
+
+@dataclass
+class Outcome:
+    done: list[int] = field(default_factory=list)
+    # Each a run's number, and why it was left as it is.
+    refused: list[dict] = field(default_factory=list)
+
+
+def apply(caller: Caller, action: str, numbers: Sequence[int], tags: Sequence[str] = ()) -> Outcome:
+    """A run that refuses does not hold the others back."""
+    if len(numbers) > BULK_RUNS:
+        raise Refused(f"An action takes up to {BULK_RUNS:,} runs at once. Narrow the filter.")
+    if action in ("tag", "untag") and not tags:
+        raise Refused("Give a tag.")
+    outcome, visible = Outcome(), Run.objects.filter(caller.sees("project_id")).defer("params", "notes")
+    for some in batched(list(dict.fromkeys(numbers)), 100):
+        with transaction.atomic():
+            found = visible.in_bulk(some)
+            for number in some:
+                try:
+                    _apply_to(caller, action, found.get(number), number, tags)
+                    outcome.done.append(number)
+                except Refused as refusal:
+                    outcome.refused.append({"number": number, "detail": str(refusal)})
+    if action == "delete":
+        deletion.delete(outcome.done, timezone.now())
+    return outcome
+
+
+def _apply_to(caller: Caller, action: str, run: Run | None, number: int, tags: Sequence[str]) -> None:
+    if run is None:
+        raise Refused(f"There is no run {number} in your projects.")
+    if action == "delete":
+        deletion.check(caller, run)
+    elif action == "tag":
+        descriptions.annotate(caller, run, add_tags=tags)
+    elif action == "untag":
+        descriptions.annotate(caller, run, remove_tags=tags)
+    elif run.is_final:
+        raise Refused(f"Run {number} has already ended.")
+    else:
+        actions.cancel(caller, run)

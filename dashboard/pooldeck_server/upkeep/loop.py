@@ -1,0 +1,45 @@
+"""The thread for slow chores, which must not hold up the scheduler."""
+
+import threading
+from datetime import timedelta
+
+from django.db import connection
+from django.utils import timezone
+
+from pooldeck_server.database import log_failure, release_free_pages
+from pooldeck_server.storage.actions import remove_discarded
+from pooldeck_server.telemetry.sealing import roll_up_old_readings
+from pooldeck_server.upkeep import retention
+
+TICK_SECONDS = 2.0
+SWEEP_EVERY = timedelta(minutes=10)
+
+
+class Upkeep:
+    def __init__(self) -> None:
+        self._stopping = threading.Event()
+        self._next_sweep = timezone.now()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="upkeep", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(TICK_SECONDS):
+            try:
+                self._tick()
+            except Exception as error:
+                log_failure("Tidying up failed", error)
+                connection.close()
+
+    def _tick(self) -> None:
+        now = timezone.now()
+        if now >= self._next_sweep:
+            self._next_sweep = now + SWEEP_EVERY
+            retention.apply(now)
+            while roll_up_old_readings(now) and not self._stopping.wait(0.2):
+                pass
+            release_free_pages()
+        remove_discarded(now)

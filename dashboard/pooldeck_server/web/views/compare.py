@@ -1,0 +1,113 @@
+"""Up to 100 runs side by side."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from pooldeck.protocol.params import flattened
+from pooldeck_server.artifacts.models import Artifact
+from pooldeck_server.runs.models import State
+from pooldeck_server.search import comparison, table
+from pooldeck_server.search.expression import STATISTICS
+from pooldeck_server.search.keys import METRICS, PARAMS, Key
+from pooldeck_server.telemetry import selectors as telemetry
+from pooldeck_server.web import charts, scatter
+from pooldeck_server.web.pages import caller_of, page_of
+from pooldeck_server.web.views.artifacts import image_context
+
+# The browser lays all of them out at once.
+CELLS_PER_PAGE = 5000
+SUMMARY_METRICS = 20
+OFFERED_NAMES = 500
+
+
+def _compared(request: HttpRequest) -> dict[str, Any]:
+    caller = caller_of(request)
+    runs = table.loaded(caller, comparison.numbers_of(caller, request.GET.getlist("runs")))
+    return {
+        "runs": runs,
+        "numbers": ",".join(str(run.pk) for run in runs),
+        "live_runs": [run for run in runs if not run.is_final or run.state == State.LOST],
+        "has_images": Artifact.objects.filter(run__in=runs, kind=Artifact.Kind.IMAGE).exists(),
+    }
+
+
+def _metric_names(context: dict[str, Any], most: int) -> list[str]:
+    numbers = [run.pk for run in context["runs"]]
+    return list(dict.fromkeys([*telemetry.leading_metrics(numbers), *telemetry.metric_names(numbers)]))[:most]
+
+
+def chart_page(request: HttpRequest) -> HttpResponse:
+    context = _compared(request)
+    names = telemetry.metric_names([run.pk for run in context["runs"]])
+    return render(request, "compare/charts.html", context | charts.chart_groups(request, names))
+
+
+def differences(request: HttpRequest) -> HttpResponse:
+    context = _compared(request)
+    runs = context["runs"]
+    params, (code, packages) = comparison.of_params(runs), comparison.of_provenance(runs)
+    metrics = [Key(METRICS, name) for name in _metric_names(context, SUMMARY_METRICS)]
+    last_values = zip((key.name for key in metrics), zip(*table.cells(runs, metrics), strict=True), strict=True)
+    parts = {
+        "Parameters": params,
+        "Metrics, last value": comparison.Differences([(name, list(values)) for name, values in last_values], 0),
+        "Code and machine": code,
+        "Packages": packages,
+    }
+    # A part without rows still gets its heading, which says that all is the same.
+    rows = [
+        (title, part, row) for title, part in parts.items() for row in part.rows or [("", [])] * bool(part.same_count)
+    ]
+    page = page_of(request, rows, max(50, CELLS_PER_PAGE // len(runs)))
+    return render(request, "compare/differences.html", context | {"page": page})
+
+
+def scatter_page(request: HttpRequest) -> HttpResponse:
+    context, query = _compared(request), request.GET
+    runs = context["runs"]
+    every_param = (name for run in runs for name, _ in flattened(run.params))
+    params = list(dict.fromkeys([*(name for name, _ in comparison.of_params(runs).rows), *every_param]))[:OFFERED_NAMES]
+    metrics = _metric_names(context, OFFERED_NAMES)
+    statistic = query["statistic"] if query.get("statistic") in STATISTICS else "last"
+    x_name, y_name = query.get("x") or next(iter(params), ""), query.get("y") or next(iter(metrics), "")
+    cells = table.cells(runs, [Key(PARAMS, x_name), Key(METRICS, y_name, statistic)])
+    x_values, y_values = (
+        [None if value is table.ABSENT else value for value in side] for side in zip(*cells, strict=True)
+    )
+    scales = {"log": True, "linear": False}
+    x, y = (
+        scatter.axis(x_values, scales.get(query.get("x_scale", ""))),
+        scatter.axis(y_values, scales.get(query.get("y_scale", ""))),
+    )
+    dots = [
+        {
+            "run": run,
+            "index": index,
+            "left": x.places[index],
+            "bottom": y.places[index],
+            "x": x_values[index],
+            "y": y_values[index],
+        }
+        for index, run in enumerate(runs)
+        if x.places[index] is not None and y.places[index] is not None
+    ]
+    context |= {
+        "params": params,
+        "metrics": metrics,
+        "statistics": STATISTICS,
+        "statistic": statistic,
+        "x_name": x_name,
+        "y_name": y_name,
+        "x": x,
+        "y": y,
+        "dots": dots,
+        "left_out": len(runs) - len(dots),
+    }
+    return render(request, "compare/scatter.html", context)
+
+
+def image_page(request: HttpRequest) -> HttpResponse:
+    context = _compared(request)
+    return render(request, "compare/images.html", context | image_context(request, context["runs"]))

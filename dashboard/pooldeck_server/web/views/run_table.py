@@ -1,0 +1,183 @@
+"""The Runs page, and actions on the runs that are selected there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Exists, OuterRef
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse
+from django.shortcuts import render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from pooldeck.protocol.units import counted
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import User
+from pooldeck_server.accounts.selectors import projects
+from pooldeck_server.database import consistent_read
+from pooldeck_server.errors import Refused
+from pooldeck_server.pools.models import Pool
+from pooldeck_server.runs import selectors
+from pooldeck_server.runs.models import Flow, Run, State, Tag
+from pooldeck_server.search import keys, table
+from pooldeck_server.search.expression import BadFilter
+from pooldeck_server.search.filters import RunFilter, Search
+from pooldeck_server.search.keys import FIELD, METRICS, PARAMS, Key
+from pooldeck_server.upkeep import bulk
+from pooldeck_server.web.pages import caller_of, own_path, page_of
+
+GROUPS_PER_PAGE = 15
+RUNS_PER_GROUP = 3
+CHOICES = 200
+_USUAL_FIELDS = [Key(FIELD, name) for name in ("owner", "created", "duration")]
+_OFFERED_FIELDS = (
+    "owner",
+    "pool",
+    "project",
+    "flow",
+    "created",
+    "started",
+    "ended",
+    "duration",
+    "disk",
+    "commit",
+    "notes",
+)
+_GROUPING_FIELDS = ("flow", "state", "tag", "owner", "pool", "project", "name", "commit")
+_PAST_TENSES = {"tag": "Tagged", "untag": "Untagged", "cancel": "Cancelling", "delete": "Deleted"}
+
+
+@dataclass(frozen=True)
+class Section:
+    """A group with its first runs; or, without a group, the whole page."""
+
+    rows: list[tuple[Run, list[tuple[Key, Any]]]]
+    group: table.Group | None = None
+    means: list[float | None] | None = None
+    filter: str = ""
+
+
+@consistent_read()
+def run_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    context = {"is_filtered": any(request.GET.get(name) for name in RunFilter.base_filters if name != "sort")}
+    try:
+        found = _table(request, Search(caller, request.GET))
+    except Refused as refusal:
+        found = {"problem": refusal}
+        if isinstance(refusal, BadFilter):
+            text = request.GET["filter"]
+            found["marked"] = (text[: refusal.position][-80:], text[refusal.position :][:80])
+    return render(request, "runs/list.html", context | found | _choices(caller, request, found.get("columns", [])))
+
+
+def _table(request: HttpRequest, search: Search) -> dict[str, Any]:
+    grouped_by = Key.of(request.GET["group"]) if request.GET.get("group") else None
+    if grouped_by:
+        all_groups = table.groups(search, grouped_by)
+        page = page_of(request, all_groups, GROUPS_PER_PAGE)
+        numbers = [number for group in page for number in group.numbers[:RUNS_PER_GROUP]]
+        count = len({number for group in all_groups for number in group.numbers})
+    else:
+        page = page_of(request, search.numbers())
+        numbers, count = list(page), page.paginator.count
+    runs = table.loaded(search.caller, list(dict.fromkeys(numbers)))
+    chosen = table.columns_named(request.GET.getlist("column"))
+    sorted_by = Key.of(sort.removeprefix("-")).narrowed() if (sort := request.GET.get("sort", "").strip()) else None
+    columns = chosen if "column" in request.GET else [*table.suggested_columns(runs, search.keys), *_USUAL_FIELDS]
+    rows = {
+        run.pk: (run, list(zip(columns, cells, strict=True)))
+        for run, cells in zip(runs, table.cells(runs, columns), strict=True)
+    }
+    return {
+        "page": page,
+        "count": count,
+        "columns": columns,
+        "sorted_by": sorted_by,
+        "grouped_by": grouped_by,
+        "sections": _sections(request, list(page), columns, rows) if grouped_by else [Section(list(rows.values()))],
+        "live_runs": [run for run in runs if run.state == State.RUNNING],
+        "doubts": search.doubts(*chosen),
+    }
+
+
+def _sections(
+    request: HttpRequest, groups: list[table.Group], columns: list[Key], rows: dict[int, Any]
+) -> list[Section]:
+    means = [table.group_means(groups, key) if key.source == METRICS else [None] * len(groups) for key in columns]
+    outer = request.GET.get("filter", "").strip()
+    return [
+        Section(
+            [rows[number] for number in group.numbers[:RUNS_PER_GROUP]],
+            group,
+            [column[index] for column in means],
+            f"({outer}) and {group.filter}" if outer else group.filter,
+        )
+        for index, group in enumerate(groups)
+    ]
+
+
+def _choices(caller: Caller, request: HttpRequest, columns: list[Key]) -> dict[str, Any]:
+    flows = Flow.objects.filter(caller.sees("project_id"))
+    own_runs = Run.objects.filter(caller.sees("project_id"))
+    options = {
+        "state": State.values,
+        "flow": flows.order_by("name").values_list("name", flat=True).distinct()[:CHOICES],
+        "tag": Tag.objects.filter(caller.sees("run__project_id")).values_list("name", flat=True).distinct()[:CHOICES],
+        "owner": User.objects.filter(Exists(own_runs.filter(owner=OuterRef("pk"))))
+        .order_by("username")
+        .values_list("username", flat=True)[:CHOICES],
+        "pool": Pool.objects.order_by("name").values_list("name", flat=True),
+        "project": projects(caller).values_list("name", flat=True),
+    }
+    selects = []
+    for name, values in options.items():
+        chosen = request.GET.get(name, "")
+        offered = list(dict.fromkeys([*values, chosen] if chosen else values))
+        # One choice narrows nothing, unless some runs lack it.
+        if chosen or len(offered) > (name not in ("tag", "pool")):
+            selects.append((name, offered, chosen))
+    known = keys.known(caller)
+    return {
+        "selects": selects,
+        "offered_columns": [
+            key for key in (*(Key(FIELD, name) for name in _OFFERED_FIELDS), *known) if key not in columns
+        ],
+        "groupings": list(
+            dict.fromkeys(
+                [
+                    *_GROUPING_FIELDS,
+                    *(str(key) for key in known if key.source == PARAMS),
+                    request.GET.get("group") or "flow",
+                ]
+            )
+        ),
+    }
+
+
+def matching_numbers(request: HttpRequest) -> JsonResponse:
+    """For "select all": an action then takes just the runs that matched when the user asked."""
+    return JsonResponse({"numbers": list(Search(caller_of(request), request.GET).numbers()[: bulk.BULK_RUNS])})
+
+
+@require_POST
+def bulk_action(request: HttpRequest) -> HttpResponse:
+    action, words = request.POST.get("action", ""), request.POST.get("runs", "").split(",")
+    if action not in bulk.ACTIONS or not all(word.isdecimal() and len(word) < 18 for word in words):
+        raise Refused("Select some runs, and then choose what to do with them.")
+    tags = [tag for tag in request.POST.get("tags", "").split(",") if tag.strip()]
+    outcome = bulk.apply(caller_of(request), action, list(map(int, words)), tags)
+    if outcome.done:
+        messages.success(request, f"{_PAST_TENSES[action]} {counted(len(outcome.done), 'run')}.")
+    if outcome.refused:
+        left = "" if len(words) == 1 else f"Left {counted(len(outcome.refused), 'run')} unchanged. "
+        messages.error(request, left + " ".join(dict.fromkeys(one["detail"] for one in outcome.refused[:3])))
+    return HttpResponseRedirect(own_path(request.POST.get("next"), reverse("runs")))
+
+
+def flow_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    page = page_of(request, selectors.flows(caller))
+    latest = selectors.runs(caller).in_bulk([flow.latest_run_number for flow in page])
+    rows = [(flow, latest.get(flow.latest_run_number)) for flow in page]
+    return render(request, "runs/flows.html", {"page": page, "rows": rows})

@@ -1,0 +1,56 @@
+// Offers the names of parameters and metrics, in the filter and in the list of columns.
+
+import { getJson } from "./page.js";
+
+const LAST_WORD = /[^\s()<>=!~,&|"'`]+$/;
+const STATISTIC = /^(min|max|mean|count|last)\((.*?)\)?$/i;
+
+const spelled = (name) => (name.match(LAST_WORD)?.[0] === name ? name : `"${name.replaceAll('"', '""')}"`);
+
+async function namesFor(input, source, part) {
+  const typed = input.value;
+  const found = await getJson(source, { q: part.replace(/^(params|metrics)\./, "").slice(0, 250) });
+  return input.value === typed ? found : null;
+}
+
+async function complete(input) {
+  const word = input.value.match(LAST_WORD)?.[0] ?? "";
+  const before = input.value.slice(0, input.value.length - word.length);
+  const isName = word && !/[<>=~]\s*$/.test(before);
+  const found = isName ? await namesFor(input, input.dataset.completes, word) : null;
+  const names = new Set([...(found?.params ?? []), ...(found?.metrics ?? [])]);
+  names.delete(word);
+  input.list.replaceChildren(...[...names].slice(0, 12).map((name) => new Option(before + spelled(name))));
+}
+
+async function findColumns(input) {
+  const [, statistic, inner] = input.value.trim().match(STATISTIC) ?? [];
+  const found = await namesFor(input, input.dataset.findsColumns, inner ?? input.value.trim());
+  if (!found) return;
+  const metrics = found.metrics.map((name) => `metrics.${name}`);
+  const keys = new Set(statistic ? metrics.map((key) => `${statistic.toLowerCase()}(${key})`) : [...found.params.map((name) => `params.${name}`), ...metrics]);
+  const choices = input.form.querySelector(".choices");
+  const needle = input.value.trim().toLowerCase();
+  for (const box of choices.querySelectorAll("input")) {
+    box.parentElement.hidden = !(keys.delete(box.value) || box.value.toLowerCase().includes(needle));
+  }
+  for (const key of keys) {
+    const label = choices.appendChild(choices.firstElementChild.cloneNode(true));
+    Object.assign(label.firstElementChild, { value: key, checked: false });
+    label.lastElementChild.textContent = key;
+    label.hidden = false;
+  }
+}
+
+document.addEventListener("input", ({ target }) => {
+  if (target.matches("[data-completes]")) complete(target);
+  if (target.matches("[data-finds-columns]")) findColumns(target);
+});
+
+const faulty = document.querySelector("[data-fault-at]");
+if (faulty) {
+  // The server counts characters, and a text field counts UTF-16 units.
+  const place = [...faulty.value].slice(0, faulty.dataset.faultAt).join("").length;
+  faulty.focus();
+  faulty.setSelectionRange(place, place);
+}
