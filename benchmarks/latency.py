@@ -14,9 +14,9 @@ VALUES = 300
 # It keeps one core busy between reports, as a training loop does.
 TASK = f"""
     import json, os, random, time
-    from pooldeck.sdk.channel import TaskChannel
-    channel, pauses, sent = TaskChannel(), random.Random(0), []
-    channel.log({{"value": 0}}, 0)
+    import pooldeck
+    tracked, pauses, sent = pooldeck.init(), random.Random(0), []
+    tracked.log({{"value": 0}}, 0)
     while not os.path.exists("go"):
         time.sleep(0.05)
     for value in range(1, {VALUES} + 1):
@@ -24,7 +24,7 @@ TASK = f"""
         while time.time() < until:
             pass
         sent.append(time.time())
-        channel.log({{"value": value}}, value)
+        tracked.log({{"value": value}}, value)
     with open("sent.json", "w") as file:
         json.dump(sent, file)
 """

@@ -73,3 +73,13 @@ def lab(tmp_path_factory, migrated_database):
         yield site
     finally:
         closed_cleanly(site)
+
+
+@pytest.fixture(scope="module")
+def tracker(tmp_path_factory, migrated_database):
+    """A server without a node, for tests that only add runs to it."""
+    site = prepared_site(tmp_path_factory.mktemp("tracker"), migrated_database)
+    try:
+        yield site.start_server()
+    finally:
+        closed_cleanly(site)

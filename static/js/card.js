@@ -79,6 +79,8 @@ class LiveCard extends LiveElement {
 
 function sparkPaths(points, { top, fromZero, window: windowSeconds }, isGrowing) {
   if (!points) return "";
+  // Without a window, points are evenly spaced: a quick loop logs many in one millisecond.
+  if (!windowSeconds) points = { ...points, time: [...points.time.keys()] };
   const end = points.time.at(-1);
   const start = Math.max(points.time[0], windowSeconds ? end - windowSeconds : -Infinity);
   // Until the window has filled, the line grows from the left.

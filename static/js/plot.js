@@ -123,6 +123,7 @@ export class Plot {
       ctx.lineWidth = devicePixelRatio;
       ctx.fill(band);
       // A lone spike has no area.
+      ctx.globalAlpha *= 1.5;
       ctx.stroke(band);
       ctx.globalAlpha = isFaded ? 0.25 : 1;
       ctx.lineWidth = devicePixelRatio * (line.run === highlighted ? 2.25 : this.#shown.length > 20 ? 1 : 1.5);

@@ -1,7 +1,18 @@
 from playwright.sync_api import expect
 
 PAGES = [
-    *("/", "/runs/", "/runs/1/", "/runs/1/tasks/1/", "/runs/404/", "/flows/"),
+    *(
+        "/",
+        "/runs/",
+        "/runs/1/",
+        "/runs/1/tasks/1/",
+        "/runs/404/",
+        "/flows/",
+        "/runs/?group=flow",
+        "/settings/storage/",
+    ),
+    *(f"/runs/2/{tab}" for tab in ("", "charts/", "images/", "logs/", "files/", "files/1/", "code/")),
+    *(f"/runs/compare/{tab}?runs=1,2" for tab in ("", "differences/", "scatter/", "images/")),
     *(
         "/compute/pools/",
         "/compute/queue/",
@@ -16,6 +27,14 @@ PAGES = [
 
 def test_every_page_fits_a_phone_even_with_long_names(lab, visit):
     lab.wait_for(lab.submit("raise ValueError('y' * 900)", flow="x" * 200), "failed")
+    lab.run_script("""
+        import numpy
+        long = "z" * 200
+        with pooldeck.init(long, {long: long}, name=long, tags=[long[:100]], notes=long) as run:
+            run.log({f"{long[:100]}/{long[:100]}": 1, long: 2})
+            run.log_file(__file__, long)
+            run.log_image(long, numpy.zeros((2, 2)), caption=long)
+    """)
     page = visit(lab)
     page.set_viewport_size({"width": 390, "height": 800})
     for path in PAGES:

@@ -90,10 +90,10 @@ def test_lists_update_in_place_without_disturbing_what_is_being_typed(lab, visit
 def test_charts_follow_the_task_and_mark_nan(lab, visit):
     run = lab.submit("""
         import itertools, time
-        from pooldeck.sdk.channel import TaskChannel
-        channel = TaskChannel()
+        import pooldeck
+        tracked = pooldeck.init()
         for step in itertools.count():
-            channel.log({"val/<b>loss</b>": float("nan") if step == 2 else step}, step)
+            tracked.log({"val/<b>loss</b>": float("nan") if step == 2 else step}, step)
             time.sleep(0.1)
     """)
     wait_until(lambda: lab.run(run)["summary"])

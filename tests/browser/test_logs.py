@@ -35,23 +35,55 @@ def test_the_log_follows_holds_still_for_a_reader_and_reaches_back(lab, visit):
         print("\\n".join(f"line {number}" for number in range(5001, 60_001)))
     """)
     lab.wait_for_line(run, "line 5000")
-    page = open_task(lab, visit, run)
+    page = visit(lab, f"/runs/{run}/logs/")
     lines = page.locator("[data-lines] .log-line")
     expect(lines.last).to_have_text("line 5000")
     expect(lines.last).to_be_in_viewport()
 
-    page.get_by_role("button", name="Show earlier lines").click()
-    expect(lines.first).to_have_text("line 3701")
-    reading = page.get_by_text("line 4701", exact=True)
-    expect(reading).to_be_in_viewport()
+    for first in range(4401, 3000, -300):
+        reading = page.get_by_text(f"line {first + 300}", exact=True)
+        page.locator(".log-view").evaluate("view => view.scrollTop = 0")
+        expect(lines.first).to_have_text(f"line {first}")
+        expect(reading).to_be_in_viewport()
     Path(lab.attempt(run)["work_dir"], "go").touch()
-    expect(page.locator("live-card .state")).to_have_text("completed")
+    expect(page.locator("[data-status]")).to_have_text("60,000 lines")
+    expect(page.locator("h1 .state")).to_have_text("completed")
     expect(reading).to_be_in_viewport()
+    assert lines.count() <= 1200
 
     page.get_by_role("button", name="Jump to the end").click()
     expect(lines.last).to_have_text("line 60000")
     numbers = [int(text.split()[1]) for text in lines.all_text_contents()]
     assert numbers == list(range(numbers[0], 60_001))
+    page.locator(".log-view").press("Home")
+    expect(lines.first).to_have_text("line 1")
+
+
+def test_a_search_is_filtered_downloaded_and_leads_to_its_context(lab, visit):
+    lab.run_script("""
+        import sys
+        with pooldeck.init():
+            for number in range(1, 20_001):
+                print("a <Needle>" if number % 5000 == 0 else "hay", number, file=sys.stderr if number == 10_000 else sys.stdout)
+    """)
+    page = visit(lab, f"/runs/{lab.newest_run()['number']}/logs/")
+    lines = page.locator("[data-lines] .log-line")
+    page.get_by_label("Search the log").fill("<needle")
+    expect(lines.locator("mark")).to_have_text(["<Needle"] * 4)
+    page.get_by_label("Stream").select_option("stderr")
+    expect(lines).to_have_text(["a <Needle> 10000"])
+    page.reload()
+    expect(lines).to_have_text(["a <Needle> 10000"])
+    with page.expect_download() as download:
+        page.get_by_label("Download").click()
+    assert download.value.path().read_text() == "a <Needle> 10000\n"
+
+    page.get_by_label("Stream").select_option("")
+    expect(lines).to_have_count(4)
+    lines.nth(1).click(position={"x": 20, "y": 8})
+    expect(page.locator(".is-marked")).to_have_text("a <Needle> 10000")
+    for number in (9999, 10_001):
+        expect(page.get_by_text(f"hay {number}", exact=True)).to_be_in_viewport()
 
 
 def test_a_task_page_opened_while_it_waits_fills_in_when_it_starts(site, visit):

@@ -67,7 +67,7 @@ def test_another_projects_run_is_nowhere_to_be_seen(cluster, run):
     cluster.submit(cpus=8, flow="secret-flow")
     outsider = cluster.add_user("outsider", other="admin")
     api, browser = api_of(outsider), browser_of(outsider)
-    for tail in ("", "series/?name=loss", "logs/", "logs/tail/"):
+    for tail in ("", "series/?name=loss", "logs/"):
         assert api.get(f"/api/v1/runs/{run.row.uuid}/{tail}").status_code == 404
     assert api.post(f"/api/v1/runs/{run.number}/cancel/").status_code == 404
     assert [api.get(f"/api/v1/{kind}/").json()["count"] for kind in ("runs", "flows", "jobs")] == [0, 0, 0]

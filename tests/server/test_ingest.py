@@ -7,7 +7,7 @@ from pooldeck.protocol.batch import Batch, Envelope, encode
 from pooldeck.protocol.messages import GpuReading
 from pooldeck_server.backends import agents
 from pooldeck_server.runs import actions
-from pooldeck_server.telemetry import logs, points
+from pooldeck_server.telemetry import log_blocks, sealing
 from pooldeck_server.telemetry.ingest import OutOfOrder
 from pooldeck_server.telemetry.models import Chunk, JournalEntry
 from tests.support.cluster import columns
@@ -48,7 +48,7 @@ def test_a_rejected_batch_is_counted_once_and_blocks_nothing(run):
 
 def test_a_batch_that_trips_the_server_is_undone_and_rejected(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(logs, "append", lambda *_: 1 / 0)
+        patch.setattr(log_blocks, "append", lambda *_: 1 / 0)
         assert run.log(loss={1: 0.5}).rejected
     run.log(loss={2: 0.25})
     assert (run.series("loss")["step"], run.shown["summary"]["loss"]["count"]) == ([2], 1)
@@ -95,7 +95,7 @@ def test_huge_values_do_not_overflow_the_summary(run):
 
 
 def test_a_spike_survives_at_every_zoom_across_chunks_and_journal(run, monkeypatch):
-    monkeypatch.setattr(points, "SEAL_AT_POINTS", 15_000)
+    monkeypatch.setattr(sealing, "SEAL_AT_POINTS", 15_000)
     for start in range(0, 50_000, 10_000):
         run.log(loss={step: 99.0 if step == 23_456 else step / 1e6 for step in range(start, start + 10_000)})
     assert (
@@ -124,8 +124,8 @@ def test_old_readings_become_minutes_while_metrics_stay_whole(cluster, run):
     values = {step: float(step % 7) for step in range(600)}
     run.send(Batch(metrics=columns({"loss": values}), readings=columns({"cpu_percent": values})))
     run.exit(seconds=600)
-    assert points.roll_up_old_readings(cluster.now + timedelta(days=6)) == 0
-    assert points.roll_up_old_readings(cluster.now + timedelta(days=8)) == 1
+    assert sealing.roll_up_old_readings(cluster.now + timedelta(days=6)) == 0
+    assert sealing.roll_up_old_readings(cluster.now + timedelta(days=8)) == 1
 
     minutes = run.series("cpu_percent", kind="reading")
     assert len(minutes["step"]) in (10, 11)
@@ -139,19 +139,3 @@ def test_a_nodes_missing_reading_is_absent_rather_than_zero(cluster):
     path = f"nodes/{node.node.pk}/series/"
     assert cluster.get(path, name="gpu/0/utilization_percent")["last"] == [0]
     assert cluster.api.get(f"/api/v1/{path}?name=gpu/0/power_watts").json()["code"] == "no_such_series"
-
-
-def test_logs_page_forwards_and_backwards(cluster, run, monkeypatch):
-    monkeypatch.setattr(logs, "PAGE_LINES", 4)
-    for start in range(1, 10, 3):
-        run.print(*map(str, range(start, start + 3)))
-    run.send(Batch(open_lines={"stderr": "40%"}))
-
-    first = cluster.get(f"runs/{run.number}/logs/")
-    second = cluster.get(f"runs/{run.number}/logs/", after=first["cursor"])
-    assert [(line["line"], line["text"]) for line in first["results"] + second["results"]] == [
-        (number, str(number)) for number in range(1, 10)
-    ]
-    assert (first["more"], second["more"], second["open_lines"][0]["text"]) == (True, False, "40%")
-    tail = cluster.get(f"runs/{run.number}/logs/tail/", before_line=8, count=5)
-    assert [line["text"] for line in tail["results"]] == ["3", "4", "5", "6", "7"]

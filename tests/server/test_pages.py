@@ -64,7 +64,7 @@ def test_page_and_api_share_the_filter(cluster, browser):
     cluster.running(flow="resnet")
     for query, names in {"state=failed": ["lenet"], "q=NET": ["resnet", "lenet"], "pool=none": []}.items():
         assert [run["flow"] for run in browser.get(f"/api/v1/runs/?{query}").json()["results"]] == names
-        assert [run.flow.name for run in browser.get(f"/runs/?{query}").context["page"]] == names
+        assert re.findall(r'title="(\w+net)"', browser.get(f"/runs/?{query}").text) == names
     assert "Use one of queued" in browser.get("/runs/?state=done").text
     assert "Use one of queued" in browser.get("/api/v1/runs/?state=done").json()["detail"]
 
@@ -78,7 +78,7 @@ def test_odd_addresses_never_give_a_server_error(cluster, browser, odd):
     run.log(loss={1: 1.0})
     queries = ["runs/?page", "runs/?q", "runs/?page_size", "pools/?has_gpus", "nodes/1/series/?name"]
     queries += [f"runs/{run.number}/series/?name=loss&{key}" for key in ("buckets", "start", "task", "attempt", "name")]
-    queries += [f"runs/{run.number}/logs/?after", f"runs/{run.number}/logs/tail/?before_line"]
+    queries += [f"runs/{run.number}/logs/?after", f"runs/{run.number}/logs/?before"]
     paths = [f"/api/v1/{query}={odd}" for query in queries]
     paths += [f"{root}{kind}/{odd}/" for root in ("/", "/api/v1/", "/compute/") for kind in ("runs", "pools", "nodes")]
     paths += [

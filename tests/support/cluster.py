@@ -1,7 +1,11 @@
 """The server's real actions and database, with a clock that tests move and agents that they play."""
 
+import hashlib
+import time
 import uuid
+import warnings
 from datetime import timedelta
+from urllib.parse import urlencode
 
 from django.test import Client
 from django.utils import timezone
@@ -37,6 +41,13 @@ def browser_of(caller):
     client = Client()
     client.force_login(caller.user)
     return client
+
+
+def downloaded(response):
+    assert response.status_code in (200, 206), response.content
+    # The test client is synchronous, and says so.
+    with warnings.catch_warnings(action="ignore"):
+        return b"".join(response)
 
 
 def columns(series):
@@ -75,9 +86,22 @@ class Cluster:
         run.start()
         return run
 
+    def script(self, by=None, **opening):
+        return PlayedScript(self, api_of(by) if by else self.api, **opening)
+
+    def finished(self, params=None, metrics=None, flow="train", project="default", by=None, **description):
+        """A script's run, with one point for each metric, or a list of them."""
+        script = self.script(by, flow=flow, project=project)
+        script.describe(params=params or {}, **description)
+        lists = {name: value if isinstance(value, list) else [value] for name, value in (metrics or {}).items()}
+        script.send(Batch(metrics=columns({name: dict(enumerate(values)) for name, values in lists.items()})))
+        script.exit()
+        return script
+
     def tick(self, seconds=0):
         self.now = max(self.now, timezone.now()) + timedelta(seconds=seconds)
         liveness.mark_silent_nodes(self.now, self.listening_since)
+        liveness.mark_silent_scripts(self.now, self.listening_since)
         dispatch(self.now)
 
     def get(self, path, **query):
@@ -146,11 +170,14 @@ class PlayedRun:
     def log(self, **series):
         return self.send(Batch(metrics=columns(series)))
 
-    def print(self, *texts):
+    def describe(self, **description):
+        return self.send(Batch(descriptions=[description]))
+
+    def print(self, *texts, stream=0):
         batch = Batch()
         batch.lines.texts += texts
         batch.lines.times_ms.extend([0] * len(texts))
-        batch.lines.streams += bytes(len(texts))
+        batch.lines.streams += bytes([stream]) * len(texts)
         return self.send(batch)
 
     def exit(self, code=0, seconds=1.0, reason="exited", message=""):
@@ -161,3 +188,32 @@ class PlayedRun:
 
     def series(self, name, **query):
         return self.cluster.get(f"runs/{self.number}/series/", name=name, **query)
+
+    def upload(self, name, content, api=None, **fields):
+        query = urlencode({"name": name, "sha256": hashlib.sha256(content).hexdigest(), **fields})
+        path = f"/api/v1/runs/{self.number}/artifacts/?{query}"
+        return (api or self.cluster.api).put(path, content, content_type="application/octet-stream")
+
+
+class PlayedScript(PlayedRun):
+    """An attempt outside any pool, and its courier."""
+
+    def __init__(self, cluster, api, age_seconds=0, **opening):
+        ids = {"attempt": str(uuid.uuid4()), "run": str(uuid.uuid4())}
+        self.api, self.age_seconds = api, age_seconds
+        self.opening = {**ids, "project": "default", "flow": "train", "host": "laptop", **opening}
+        self.id = self.opening["run"]
+        self.response = self.open()
+        super().__init__(cluster, Run.objects.filter(uuid=self.id).values_list("pk", flat=True).first())
+
+    def open(self):
+        # Its clock is a year slow.
+        now = time.time() - 365 * 86400
+        return self.api.post(
+            "/api/v1/attempts/", {**self.opening, "started_at": now - self.age_seconds, "sent_at": now}
+        )
+
+    def deliver(self, body, seq, previous):
+        message = Envelope(self.opening["attempt"], seq, previous).wrap(body)
+        path = f"/api/v1/attempts/{self.opening['attempt']}/batches/?position={100 * seq}"
+        return self.api.put(path, message, content_type="application/octet-stream").json()

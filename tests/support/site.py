@@ -1,6 +1,8 @@
 """A real server with real agents, each a process started through the CLI. Benchmarks use it too."""
 
 import contextlib
+import csv
+import io
 import json
 import os
 import signal
@@ -125,6 +127,36 @@ class Site:
     def submit(self, script, **request):
         return self.post("jobs/", command=["python", "-c", textwrap.dedent(script)], **request)["id"]
 
+    def start_script(self, source, *arguments, cwd=None, launcher=(), **env):
+        """A user's script outside any pool, which has `pooldeck` imported and finds this site's sign-in."""
+        path = Path(cwd or self.folder, f"script_{len(self.processes)}.py")
+        path.write_text(f"import pooldeck\n{textwrap.dedent(source)}")
+        return self.spawn([sys.executable, *launcher, path, *arguments], cwd=cwd, **env)
+
+    def run_script(self, source, *arguments, code=0, **options):
+        """Return its output, which may hold a traceback if the script is meant to fail."""
+        script = self.start_script(source, *arguments, **options)
+        script.wait(120)
+        output = self.outputs.pop(script).read_text() if code else self.output(script)
+        assert script.returncode == code, output
+        return output
+
+    def newest_run(self):
+        return self.run(self.get("runs/", page_size=1)["results"][0]["id"])
+
+    def values(self, run_id, name, **query):
+        """Every point, as pairs of step and value."""
+        text = self.api.get(f"runs/{run_id}/points/", params={"name": name, **query}).raise_for_status().text
+        return [(int(row["step"]), float(row["value"])) for row in csv.DictReader(io.StringIO(text))]
+
+    def outboxes(self):
+        return sorted(self.home.glob("outbox/*/"))
+
+    def courier_pids(self):
+        """A courier's command names its outbox, which is in this site's folder."""
+        commands = ((one.pid, " ".join(one.info["cmdline"] or [])) for one in psutil.process_iter(["cmdline"]))
+        return [pid for pid, command in commands if "pooldeck.courier" in command and f"{self.folder}/" in command]
+
     def run(self, run_id):
         return self.get(f"runs/{run_id}/")
 
@@ -161,7 +193,7 @@ class Site:
     def close(self):
         """End all that this site started, supervisors and their tasks included."""
         doomed = [process.pid for process in self.processes if process.poll() is None]
-        for pid in [*doomed, *self.supervisor_pids()]:
+        for pid in [*doomed, *self.supervisor_pids(), *self.courier_pids()]:
             with contextlib.suppress(psutil.Error):
                 top = psutil.Process(pid)
                 if pid in doomed or str(self.folder) in " ".join(top.cmdline()):

@@ -18,10 +18,10 @@ from tests.support.site import is_alive, wait_until
 # Counts in its log and in a metric until the file `stop` appears. Its own file shows how far it is.
 COUNTER = """
     import itertools, os, pathlib, time
-    from pooldeck.sdk.channel import TaskChannel
-    channel = TaskChannel()
+    import pooldeck
+    tracked = pooldeck.init()
     for number in itertools.count():
-        channel.log({"count": number}, number)
+        tracked.log({"count": number}, number)
         print(number)
         with open("progress", "a") as progress:
             progress.write(".")

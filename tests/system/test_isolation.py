@@ -44,7 +44,7 @@ def test_an_isolated_task_cannot_read_the_agents_credential_or_spools(site, node
         for secret in {private}/credential.json {private}/attempts/*/* /proc/{agent.pid}/environ /proc/$PPID/environ; do
             cat "$secret" >/dev/null 2>&1 && echo "read $secret"
         done
-        ls {private} >/dev/null 2>&1 || echo locked out; test -w "$POOLDECK_TASK_SOCKET" && echo can report""",
+        ls {private} >/dev/null 2>&1 || echo locked out; test -w "$POOLDECK_OUTBOX" && echo can report""",
     )
     assert lines == ["nobody", "writes its own folder", "0", "locked out", "can report"]
     pool = site.get("pools/lab/")

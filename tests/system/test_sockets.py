@@ -88,10 +88,10 @@ def test_another_projects_run_is_refused_also_when_access_ends_midway(lab):
 def test_a_snapshot_and_its_deltas_add_up_to_all_that_was_stored(lab):
     run = lab.submit("""
         import time
-        from pooldeck.sdk.channel import TaskChannel
-        channel = TaskChannel()
+        import pooldeck
+        tracked = pooldeck.init()
         for step in range(250):
-            channel.log({"count": step}, step)
+            tracked.log({"count": step}, step)
             time.sleep(0.01)
     """)
     wait_until(lambda: lab.run(run)["summary"])
@@ -119,7 +119,7 @@ def test_a_viewer_that_stops_reading_is_dropped_and_holds_up_nothing(lab):
     raw.connect(("127.0.0.1", lab.port))
     options = {"sock": raw, "additional_headers": {"Authorization": f"Bearer {lab.token}"}, "max_queue": 1}
     with connect(f"ws://127.0.0.1:{lab.port}/ws/live/", **options) as viewer:
-        subscribe(viewer, f"log/attempt/{lab.attempt(run)['id']}")
+        subscribe(viewer, f"log/run/{run}")
         open(f"{folder}/go", "w").close()  # noqa: PTH123
         lab.wait_for(run, "completed")
         with pytest.raises(ConnectionClosed, match="1013"):

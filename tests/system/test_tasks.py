@@ -139,15 +139,15 @@ def test_cpu_and_memory_cover_the_tasks_children(lab):
     assert lab.run(run)["summary"] == {}
 
 
-def test_an_unreadable_report_is_counted_and_the_rest_are_kept(lab):
+def test_junk_in_the_outbox_is_counted_and_the_rest_is_kept(lab):
     run = lab.submit("""
-        import os, socket
-        line = socket.socket(socket.AF_UNIX)
-        line.connect(os.environ["POOLDECK_TASK_SOCKET"])
-        line.sendall(b'junk\\n' + b'x' * 2_000_000 + b'\\n{"metrics": {"good": 1, "bad": "text"}}\\n')
+        import os, pooldeck
+        with open(os.environ["POOLDECK_OUTBOX"] + "/00000000.records", "ab") as records:
+            records.write(b"junk" * 500_000)
+        pooldeck.init().log({"good": 1})
     """)
     assert list(lab.wait_for(run, "completed")["summary"]) == ["good"]
-    assert lab.attempt(run)["delivery"]["dropped_records"] == 3
+    assert lab.attempt(run)["delivery"]["dropped_records"] == 1
 
 
 def test_a_task_can_start_a_child_run_with_its_own_token(lab):

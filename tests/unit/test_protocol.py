@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits, messages, units
-from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, decode, decode_stored, encode, unwrap
+from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, decode, encode, unwrap
 from pooldeck.protocol.records import Malformed
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\n\0"), max_size=20)
@@ -76,11 +76,6 @@ def test_a_damaged_batch_is_read_or_called_malformed(data):
 def test_a_malformed_batch_is_named(body, complaint):
     with pytest.raises(Malformed, match=complaint):
         decode(body)
-
-
-def test_one_series_can_be_read_alone():
-    body = encode(batch_of({"a": [(1, 1, 1.0)], "b": [(2, 2, 2.0), (3, 3, 3.0)]}))
-    assert {name: list(column.values) for name, column in decode_stored(body, {"b"}).metrics.items()} == {"b": [2, 3]}
 
 
 def test_the_envelope_is_readable_whatever_the_body():

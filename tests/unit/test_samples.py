@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pooldeck_server.telemetry import chunks
-from pooldeck_server.telemetry.samples import Samples, bucketed
+from pooldeck_server.telemetry.samples import Grid, Samples
 
 rows = st.lists(st.tuples(st.integers(-(2**53), 2**53), st.integers(0, 10**11), st.floats()), min_size=1, max_size=40)
 
@@ -11,7 +11,7 @@ rows = st.lists(st.tuples(st.integers(-(2**53), 2**53), st.integers(0, 10**11), 
 @given(rows)
 def test_a_chunk_loses_no_bit(points):
     samples = Samples.of_points(*zip(*points, strict=True))
-    unpacked = chunks.unpack(chunks.pack_points(samples))
+    unpacked = chunks.unpack(*chunks.pack_points(samples, np.arange(0, len(samples), 7)))
     for column in ("step", "time_ms", "last"):
         assert getattr(unpacked, column).tobytes() == getattr(samples, column).tobytes()
 
@@ -19,7 +19,7 @@ def test_a_chunk_loses_no_bit(points):
 @given(rows, st.integers(1, 10))
 def test_buckets_keep_the_extremes_and_count_the_rest(points, buckets):
     samples = Samples.of_points(*zip(*points, strict=True))
-    reduced = bucketed(samples, "step", buckets)
+    reduced = Grid("step", samples.step.min(), samples.step.max(), buckets).reduce(samples)
     finite = samples.last[np.isfinite(samples.last)]
     assert len(reduced) <= buckets
     assert (np.diff(reduced.step) > 0).all()

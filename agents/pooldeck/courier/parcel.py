@@ -34,6 +34,13 @@ def waiting() -> list[Parcel]:
     return [Parcel(path.parent) for path in sorted((config.home() / "outbox").glob("*/address.json"))]
 
 
+def any_left_behind() -> bool:
+    """Never call this in a script that has a run: asking about a lock would release its own."""
+    with contextlib.suppress(OSError):
+        return not all(parcel.has_live_script() for parcel in waiting())
+    return False
+
+
 class Parcel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -32,7 +32,7 @@ def login(url: str, token: str | None, as_json: bool) -> None:
     print(json.dumps(user, indent=2) if as_json else f"Signed in to {url} as {user['username']}.")
     if os.environ.get("POOLDECK_URL", url).rstrip("/") != url:
         _notify("POOLDECK_URL is set to another server, and overrides this sign-in.")
-    if parcel.waiting():
+    if parcel.any_left_behind():
         _notify("Runs are waiting on this machine. `pooldeck sync` delivers them.")
 
 

@@ -22,11 +22,15 @@ _taps: list[_Tap] = []
 def send_to(writer: OutboxWriter) -> None:
     if not _taps:
         os.register_at_fork(after_in_child=_forget_unfinished_lines)
+        # IPython wraps `write` for each cell, and removes our wrapper with its own.
+        if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+            shell.events.register("pre_run_cell", _wrap_again)
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if not any(tap.stream is stream for tap in _taps):
             with contextlib.suppress(AttributeError):
                 _taps.append(_Tap(name, stream))
+    _wrap_again()
     for tap in _taps:
         tap.switch_to(writer)
 
@@ -35,6 +39,11 @@ def stop_sending_to(writer: OutboxWriter) -> None:
     for tap in _taps:
         if tap.writer is writer:
             tap.switch_to(None)
+
+
+def _wrap_again(*_: object) -> None:
+    for tap in _taps:
+        tap.wrap()
 
 
 def _forget_unfinished_lines() -> None:
@@ -47,9 +56,24 @@ class _Tap:
         self.stream = stream
         self.writer: OutboxWriter | None = None
         self._name = name
-        self._write, self._flush = stream.write, stream.flush
+        self._wrapper: Any = None
+        self._flush = stream.flush
         self.reset()
-        stream.write, stream.flush = self.write, self.flush
+        stream.flush = self.flush
+
+    def wrap(self) -> None:
+        inner = self.stream.write
+
+        def write(text: Any) -> Any:
+            result = inner(text)
+            # An earlier wrapper of ours may still lie under someone else's.
+            if self.writer and write is self._wrapper and isinstance(text, str):
+                with self._lock, contextlib.suppress(OSError):
+                    self._record(self._assembler.feed(text.encode(errors="replace")), show_open_line="\r" in text)
+            return result
+
+        if inner is not self._wrapper:
+            self.stream.write = self._wrapper = write
 
     def reset(self) -> None:
         self._lock = threading.RLock()
@@ -62,13 +86,6 @@ class _Tap:
                 self._record(self._assembler.finish(), show_open_line=True)
             finally:
                 self.writer = writer
-
-    def write(self, text: Any) -> Any:
-        result = self._write(text)
-        if self.writer and isinstance(text, str):
-            with self._lock, contextlib.suppress(OSError):
-                self._record(self._assembler.feed(text.encode(errors="replace")), show_open_line="\r" in text)
-        return result
 
     def flush(self) -> None:
         self._flush()

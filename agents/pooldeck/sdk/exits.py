@@ -35,7 +35,7 @@ def of_exception(error: BaseException | None) -> Ended:
     # A syntax error's place comes first, indented.
     summary = next(line for line in traceback.format_exception_only(type(error), error) if not line.startswith(" "))
     message = secrets.masked(summary).strip().splitlines()[0][:1000]
-    return Ended("exited", exit_code=1, message=message, stderr_tail=text[-TRACEBACK_CHARS:].rstrip())
+    return Ended("raised", message=message, stderr_tail=text[-TRACEBACK_CHARS:].rstrip())
 
 
 def watch(on_exit: Callable[[Ended], None]) -> None:

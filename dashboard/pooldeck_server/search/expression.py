@@ -82,12 +82,18 @@ def comparisons(node: Node) -> Iterator[Comparison]:
 def quoted(text: str) -> str:
     """As a filter must spell this name or value."""
     found = _TOKEN.fullmatch(text)
-    is_plain = found and found["word"] == text and text.lower() not in ("and", "or", "not", "has", "in")
+    is_plain = (
+        found
+        and found["word"] == text
+        and "\ufeff" not in text
+        and text.lower() not in ("and", "or", "not", "has", "in")
+    )
     return text if is_plain else '"{}"'.format(text.replace('"', '""'))
 
 
 def _tokens(text: str) -> Iterator[Token]:
-    position = 0
+    # A filter that was read from a file may start with its byte order mark.
+    position = int(text.startswith("\ufeff"))
     while text[position:].strip():
         found = _TOKEN.match(text, position)
         start = len(text) - len(text[position:].lstrip())

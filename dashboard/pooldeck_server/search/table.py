@@ -23,7 +23,7 @@ from pooldeck_server.telemetry import selectors as telemetry
 
 COLUMNS = 100
 SUGGESTED_PARAMS = 3
-SUGGESTED_METRICS = 3
+SUGGESTED_METRICS = 2
 # Stands for a value that the run does not have; None is a parameter's null.
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
 
@@ -51,9 +51,15 @@ def suggested_columns(shown: Sequence[Run], asked_about: Sequence[Key]) -> list[
         for name, value in flattened(run.params):
             values[name].add(json.dumps(value)[:100])
     differing = [name for name, seen in values.items() if len(seen) > 1] or list(values)
-    named = [key.narrowed() for key in asked_about if key.source != FIELD]
+    named = [
+        Key(PARAMS, key.name) if key.source == EITHER and key.name in values else key.narrowed()
+        for key in asked_about
+        if key.source != FIELD
+    ]
     params = [Key(PARAMS, name) for name in differing[:SUGGESTED_PARAMS]]
-    metrics = [Key(METRICS, name) for name in telemetry.leading_metrics([run.pk for run in shown])[:SUGGESTED_METRICS]]
+    # Where `lr` is both, the end of its schedule says little.
+    leading = [name for name in telemetry.leading_metrics([run.pk for run in shown]) if name not in values]
+    metrics = [Key(METRICS, name) for name in leading[:SUGGESTED_METRICS]]
     return sorted(dict.fromkeys([*params, *metrics, *named]), key=lambda key: key.source != PARAMS)
 
 

@@ -106,6 +106,6 @@ def _banner(address: str, link: str, username: str, sign_in: config.SignIn) -> s
     lines = [f"Pooldeck is running at {address}", f"Sign in as {username} (works once): {link}"]
     if (current := config.current_sign_in()).url != sign_in.url:
         lines.append(f"Commands here still go to {current.url}; `pooldeck login {sign_in.url}` changes that.")
-    if parcel.waiting():
+    if parcel.any_left_behind():
         lines.append("Runs logged on this machine are waiting; `pooldeck sync` delivers them.")
     return "\n".join([*lines, f"Data is in {config.home()}. Ctrl-C stops the server; running tasks carry on."])

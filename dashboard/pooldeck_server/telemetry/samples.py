@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+# Keeps a sum of values near the largest float from overflowing. As a power of two, it costs no precision.
+_HEADROOM = 2.0**40
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -53,10 +56,9 @@ class Samples:
         ends = np.append(starts[1:], len(self)) - 1
         low, high = np.fmin.reduceat(self.min, starts), np.fmax.reduceat(self.max, starts)
         finite = np.add.reduceat(self.finite, starts)
-        # Weighted before the sum, which values near the largest float would otherwise overflow.
-        shares = self.finite / np.repeat(np.maximum(finite, 1), ends - starts + 1)
+        sums = np.add.reduceat(np.where(self.finite > 0, self.mean, 0) * (self.finite / _HEADROOM), starts)
         with np.errstate(over="ignore"):
-            mean = np.add.reduceat(np.where(self.finite > 0, self.mean, 0) * shares, starts).clip(low, high)
+            mean = (sums / np.maximum(finite, 1) * _HEADROOM).clip(low, high)
         nonfinite = np.add.reduceat(self.nonfinite, starts)
         return Samples(
             self.step[ends], self.time_ms[ends], self.first[starts], self.last[ends], low, high, mean, finite, nonfinite

@@ -117,8 +117,11 @@ class _Cut:
         )
         values = (whole[field] for field in ("first", "last", "min", "max", "mean"))
         yield Samples(step, time_ms + self._source.owner.origin_ms, *values, count - nonfinite, nonfinite)  # type: ignore[call-arg]
-        for ids in batched(self.outlines["id"][~is_whole].astype(np.int64).tolist(), _DECODED_AT_ONCE):
-            yield self._within(chunks.unpack(*sources.chunk_data(ids)))
+        # Only neighbours are decoded together: a part's rows must not straddle another part's.
+        places = np.flatnonzero(~is_whole)
+        for neighbours in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+            for ids in batched(self.outlines["id"][neighbours].astype(np.int64).tolist(), _DECODED_AT_ONCE):
+                yield self._within(chunks.unpack(*sources.chunk_data(ids)))
         yield self._unsealed
 
     def _within(self, samples: Samples) -> Samples:

@@ -16,7 +16,7 @@ from pooldeck.protocol import units
 from pooldeck_server.pools.wheel import SDK_FILE_NAME
 from pooldeck_server.runs import selectors
 from pooldeck_server.runs.models import Run
-from pooldeck_server.search.keys import FIELD, FIELDS, METRICS, Key
+from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, PARAMS, Key
 from pooldeck_server.search.table import ABSENT
 from pooldeck_server.web.pages import server_address
 
@@ -111,10 +111,14 @@ def alignment(key: Key) -> str:
     return "amount" if key.source == METRICS or (key.source == FIELD and key.name in ("duration", "disk")) else ""
 
 
+def _is_same(column: Key, sorted_by: Key | None) -> bool:
+    return sorted_by in (column, Key(EITHER, column.name)) if column.source == PARAMS else column == sorted_by
+
+
 @register.inclusion_tag("runs/sort_heading.html", takes_context=True)
 def sort_heading(context: Any, key: Key | str, label: str = "") -> dict[str, Any]:
     key, query = Key.of(key) if isinstance(key, str) else key, context["request"].GET.copy()
-    is_sorted, is_descending = key == context.get("sorted_by"), query.get("sort", "").startswith("-")
+    is_sorted, is_descending = _is_same(key, context.get("sorted_by")), query.get("sort", "").startswith("-")
     # The newest and the largest are what people look for first.
     starts_high = key.source == FIELD and FIELDS[key.name] not in ("text", "word")
     query["sort"] = f"{'-' if (not is_descending if is_sorted else starts_high) else ''}{key}"

@@ -29,7 +29,6 @@ from pooldeck_server.web.pages import caller_of, own_path, page_of
 GROUPS_PER_PAGE = 15
 RUNS_PER_GROUP = 3
 CHOICES = 200
-_USUAL_FIELDS = [Key(FIELD, name) for name in ("owner", "created", "duration")]
 _OFFERED_FIELDS = (
     "owner",
     "pool",
@@ -84,7 +83,7 @@ def _table(request: HttpRequest, search: Search) -> dict[str, Any]:
     runs = table.loaded(search.caller, list(dict.fromkeys(numbers)))
     chosen = table.columns_named(request.GET.getlist("column"))
     sorted_by = Key.of(sort.removeprefix("-")).narrowed() if (sort := request.GET.get("sort", "").strip()) else None
-    columns = chosen if "column" in request.GET else [*table.suggested_columns(runs, search.keys), *_USUAL_FIELDS]
+    columns = chosen if "column" in request.GET else _usual_columns(runs, search.keys)
     rows = {
         run.pk: (run, list(zip(columns, cells, strict=True)))
         for run, cells in zip(runs, table.cells(runs, columns), strict=True)
@@ -99,6 +98,13 @@ def _table(request: HttpRequest, search: Search) -> dict[str, Any]:
         "live_runs": [run for run in runs if run.state == State.RUNNING],
         "doubts": search.doubts(*chosen),
     }
+
+
+def _usual_columns(runs: list[Run], asked_about: list[Key]) -> list[Key]:
+    varying = {"owner": {run.owner_id for run in runs}, "project": {run.project_id for run in runs}}
+    fields = [*(name for name, seen in varying.items() if len(seen) > 1), "created", "duration"]
+    fields += [key.name for key in asked_about if key.source == FIELD and key.name in _OFFERED_FIELDS]
+    return [*table.suggested_columns(runs, asked_about), *(Key(FIELD, name) for name in dict.fromkeys(fields))]
 
 
 def _sections(

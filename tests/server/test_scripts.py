@@ -1,0 +1,174 @@
+"""Runs that report from outside any pool."""
+
+import uuid
+from datetime import datetime
+
+import pytest
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Batch, encode
+from pooldeck_server.runs.models import SharedText
+from tests.support.cluster import api_with, columns
+
+
+def test_opening_twice_makes_one_run_and_says_how_far_it_has_come(cluster):
+    script = cluster.script()
+    script.log(loss={0: 1.0})
+    assert script.open().json() == {"seq": 1, "position": 100, "first_step": 0, "ended": False, "stop": False}
+    assert (cluster.get("runs/")["count"], script.shown["state"], script.shown["kind"]) == (1, "running", "script")
+
+
+def test_a_repeated_or_premature_batch_is_answered_with_the_true_position(cluster):
+    script, body = cluster.script(), encode(Batch(metrics=columns({"loss": {0: 1.0}})))
+    assert [script.deliver(body, seq, seq - 1)["position"] for seq in (1, 1, 3, 2)] == [100, 100, 100, 200]
+    assert script.shown["summary"]["loss"]["count"] == 2
+
+
+def test_a_run_delivered_late_keeps_its_time_whatever_the_scripts_clock_says(cluster):
+    script = cluster.script(age_seconds=7200)
+    script.exit(seconds=600)
+    age = cluster.now - datetime.fromisoformat(script.shown["started_at"])
+    assert (round(age.total_seconds() / 60), script.shown["duration_seconds"]) == (120, 600)
+
+
+def test_silence_makes_it_lost_until_it_is_heard_again(cluster):
+    script = cluster.script()
+    script.log(loss={0: 1.0})
+    cluster.tick(seconds=31)
+    assert (script.state, "on laptop has gone silent" in script.shown["cause"]) == ("lost", True)
+    script.log(loss={1: 2.0})
+    assert (script.state, script.series("loss")["last"]) == ("running", [1.0, 2.0])
+
+
+def test_cancelling_tells_the_script_and_closes_a_lost_one_at_once(cluster):
+    heard, silent = cluster.script(), cluster.script()
+    heard.cancel()
+    assert (heard.state, heard.log(loss={0: 1.0})["stop"]) == ("running", True)
+    heard.exit(None, reason="cancelled")
+    cluster.tick(seconds=31)
+    silent.cancel()
+    assert (heard.state, silent.state) == ("cancelled", "cancelled")
+
+
+def test_a_resume_reopens_the_run_and_its_points_win_from_its_first_step(cluster):
+    first = cluster.script(age_seconds=100)
+    first.log(loss={0: 1.0, 1: 1.0, 2: 1.0})
+    first.exit(1, message="boom")
+    second = cluster.script(run=first.id)
+    assert (second.number, second.state, second.response.json()["first_step"]) == (first.number, "running", 3)
+    second.log(loss={2: 2.0, 3: 2.0})
+    second.exit()
+    assert (second.state, second.shown["cause"]) == ("completed", "")
+    assert second.series("loss")["last"] == [1.0, 1.0, 2.0, 2.0]
+    assert second.series("loss", attempt=1)["last"] == [1.0, 1.0, 1.0]
+
+
+def test_an_older_attempt_that_arrives_late_changes_neither_state_nor_last_value(cluster):
+    newer = cluster.script()
+    newer.log(loss={1: 2.0})
+    newer.exit()
+    older = cluster.script(run=newer.id, age_seconds=1000)
+    older.log(loss={0: 1.0, 1: 1.0})
+    older.exit(1)
+    assert (newer.state, newer.shown["summary"]["loss"]["last"]) == ("completed", 2.0)
+    assert newer.series("loss")["last"] == [1.0, 2.0]
+
+
+def test_ranks_are_tasks_of_one_run_whose_first_failure_is_the_cause(cluster):
+    run = str(uuid.uuid4())
+    one = cluster.script(run=run, rank=1, ranks=2)
+    one.describe(params={"rank": 1, "only_one": 1}, name="from one", defers=True)
+    one.log(loss={0: 3.0})
+    one.exit(1, message="ValueError: bad batch")
+    zero = cluster.script(run=run, rank=0, ranks=2)
+    zero.describe(params={"rank": 0}, name="from zero")
+    one.describe(params={"rank": 1}, name="from one", defers=True)
+    zero.log(loss={0: 1.0})
+    zero.exit(None, seconds=5, reason="vanished", message="killed")
+    shown = zero.shown
+    assert (shown["state"], shown["cause"], shown["name"]) == ("failed", "ValueError: bad batch", "from zero")
+    assert (shown["params"], [task["name"] for task in shown["tasks"]]) == (
+        {"rank": 0, "only_one": 1},
+        ["rank-1", "rank-0"],
+    )
+    assert [zero.series("loss")[key] for key in ("min", "mean", "max")] == [[1.0], [2.0], [3.0]]
+
+    alone = cluster.script(run=run)
+    alone.exit()
+    assert alone.state == "completed"
+
+
+def test_only_who_may_change_a_run_logs_to_it(cluster):
+    owner = cluster.add_user("owner", default="member")
+    script = cluster.script(owner)
+    assert cluster.script(cluster.add_user("viewer", default="viewer")).response.status_code == 403
+    assert cluster.script(owner, project="missing").response.json()["code"] == "no_such_project"
+    for caller, code in ((cluster.add_user("peer", default="member"), 403), (cluster.add_user("far", x="admin"), 409)):
+        other = cluster.script(caller, run=script.id, attempt=script.opening["attempt"])
+        assert other.response.status_code == code
+        assert "seq" not in other.log(loss={0: 1.0})
+    assert script.shown["summary"] == {}
+
+
+def test_a_tasks_token_starts_a_child_but_cannot_post_a_nodes_batches(cluster):
+    node, parent = cluster.add_node(), cluster.running()
+    child = cluster.script()
+    child.api = api_with(node.wanted[0].env["POOLDECK_TOKEN"])
+    child.opening |= {"run": str(uuid.uuid4()), "attempt": str(uuid.uuid4())}
+    child.open()
+    assert cluster.get("runs/")["results"][0]["parent"] == str(parent.row.uuid)
+    child.opening["attempt"] = str(parent.attempt.uuid)
+    assert child.log(loss={0: 1.0})["code"] == "no_such_attempt"
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        {"tags": ["x" * 101]},
+        {"name": 5},
+        {"params": dict.fromkeys(map(str, range(10_001)), 1)},
+        {"notes": "x" * 200_000},
+    ],
+    ids=["tag", "type", "params", "notes"],
+)
+def test_a_description_past_a_limit_is_counted_and_costs_no_point(cluster, description):
+    script = cluster.script()
+    script.send(Batch(metrics=columns({"loss": {0: 1.0}}), descriptions=[description, {"tags": ["kept"]}]))
+    shown = script.shown
+    assert (shown["tasks"][0]["attempts"][0]["delivery"]["dropped_records"], shown["tags"]) == (1, ["kept"])
+    assert (shown["params"], list(shown["summary"])) == ({}, ["loss"])
+
+
+def test_parameters_merge_and_their_index_follows(cluster):
+    script = cluster.script()
+    script.describe(params={"optimizer": {"lr": 1, "name": "sgd"}, "model": {"depth": 3}})
+    script.describe(params={"optimizer": {"lr": True}, "model": "tiny", "nan": float("nan")})
+    assert script.shown["params"] == {"optimizer": {"lr": True, "name": "sgd"}, "model": "tiny", "nan": "NaN"}
+    filters = ["optimizer.lr = true and model = tiny", "optimizer.lr = 1", "has model.depth"]
+    assert [cluster.get("runs/", filter=text)["count"] for text in filters] == [1, 0, 0]
+
+
+def test_names_past_the_limit_are_dropped_and_counted(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "METRIC_NAMES", 3)
+    script = cluster.script()
+    script.log(a={0: 1.0}, b={0: 1.0})
+    script.log(c={0: 1.0}, d={0: 1.0, 1: 1.0}, a={1: 2.0})
+    assert (list(script.shown["summary"]), script.series("a")["last"]) == (["a", "b", "c"], [1.0, 2.0])
+    assert script.shown["tasks"][0]["attempts"][0]["delivery"]["dropped_records"] == 2
+
+
+def test_fifty_thousand_names_are_kept_and_a_list_shows_some(cluster):
+    names = [f"layer/{number}" for number in range(50_000)]
+    script = cluster.finished(metrics=dict.fromkeys(names, 0.5))
+    (listed,) = cluster.get("runs/")["results"]
+    assert (listed["metric_count"], len(listed["summary"]), len(script.shown["summary"])) == (50_000, 200, 50_000)
+    assert list(cluster.get("runs/", column="layer/49999")["results"][0]["summary"]) == ["layer/49999"]
+    assert script.series("layer/49999")["last"] == [0.5]
+
+
+def test_a_sweep_stores_its_diff_and_packages_once(cluster):
+    provenance = {"command": ["python", "a.py"], "git": {"commit": "ab12", "diff": "+x\n"}, "packages": {"torch": "2"}}
+    scripts = [cluster.finished(provenance=provenance) for _ in range(3)]
+    (stored,) = cluster.get(f"runs/{scripts[2].id}/provenance/")["results"]
+    assert (stored["diff"], stored["packages"], SharedText.objects.count()) == ("+x\n", {"torch": "2"}, 2)
+    assert (scripts[0].shown["command"], cluster.get("runs/", filter="commit = AB")["count"]) == (["python", "a.py"], 3)

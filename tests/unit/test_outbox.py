@@ -1,0 +1,122 @@
+import math
+import multiprocessing
+import os
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pooldeck.outbox import layout
+from pooldeck.outbox.reader import OutboxReader
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol import limits
+from pooldeck.protocol.batch import decode, encode
+
+
+def read_all(folder, position=0, first_step=0, discard=False):
+    reader, batches = OutboxReader(folder, 0), []
+    while piece := reader.read(position, first_step):
+        batches.append(piece.batch)
+        position = piece.end
+        if discard:
+            reader.discard_before(position)
+    return batches, position
+
+
+def points(batches, name):
+    columns = [batch.metrics[name] for batch in batches if name in batch.metrics]
+    return [pair for column in columns for pair in zip(column.steps, column.values, strict=True)]
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "b/c", "é <i>"]), st.floats(), min_size=1), max_size=20))
+def test_every_value_comes_back_in_order(tmp_path_factory, calls):
+    writer = OutboxWriter(tmp_path_factory.mktemp("outbox"))
+    for step, metrics in enumerate(calls):
+        writer.points(layout.METRICS, step, list(metrics), list(metrics.values()))
+    writer.close()
+    batches, _ = read_all(writer.folder)
+    for name in ("a", "b/c", "é <i>"):
+        assert repr(points(batches, name)) == repr([(step, one[name]) for step, one in enumerate(calls) if name in one])
+
+
+def test_only_counted_steps_move_with_a_resume(tmp_path):
+    writer = OutboxWriter(tmp_path)
+    writer.points(layout.COUNTED_METRICS, 0, ["auto"], [1.0])
+    writer.points(layout.METRICS, 0, ["given"], [1.0])
+    batches, _ = read_all(tmp_path, first_step=50)
+    assert (points(batches, "auto"), points(batches, "given")) == ([(50, 1.0)], [(0, 1.0)])
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_forks_and_threads_share_segments_that_are_discarded_under_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "SEGMENT_BYTES", 3000)
+    writer = OutboxWriter(tmp_path)
+    writer.points(layout.METRICS, 0, ["parent"], [0.0])
+
+    def work(name):
+        for step in range(1500):
+            writer.points(layout.METRICS, step, [name], [float(step)])
+
+    workers = [multiprocessing.get_context("fork").Process(target=work, args=[f"w{n}"]) for n in range(3)]
+    workers += [threading.Thread(target=work, args=[f"w{n}"]) for n in (3, 4)]
+    for worker in workers:
+        worker.start()
+    batches, position, is_busy = [], 0, True
+    while is_busy:
+        is_busy = any(worker.is_alive() for worker in workers)
+        more, position = read_all(tmp_path, position, discard=True)
+        batches += more
+    for number in range(5):
+        assert points(batches, f"w{number}") == [(step, step) for step in range(1500)]
+    assert sum(batch.dropped for batch in batches) == 0
+    assert len(layout.segment_numbers(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("kept_bytes", [3, 11, 20, 40])
+def test_a_torn_record_waits_until_a_later_one_proves_it_torn(tmp_path, kept_bytes):
+    writer = OutboxWriter(tmp_path)
+    writer.points(layout.METRICS, 0, ["loss"], [1.0])
+    segment = layout.segment_path(tmp_path, 0)
+    with segment.open("ab") as file:
+        file.write(segment.read_bytes()[:kept_bytes])
+    before, position = read_all(tmp_path)
+    writer.points(layout.METRICS, 2, ["loss"], [3.0])
+    after, _ = read_all(tmp_path, position)
+    assert (points(before, "loss"), points(after, "loss")) == ([(0, 1.0)], [(2, 3.0)])
+    assert [batch.dropped for batch in before + after] == [0, 1]
+
+
+def test_a_full_outbox_drops_counts_and_still_takes_the_exit(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "SEGMENT_BYTES", 200)
+    monkeypatch.setattr(layout, "SEGMENTS", 2)
+    writer, refused = OutboxWriter(tmp_path), 0
+    for step in range(50):
+        try:
+            writer.points(layout.METRICS, step, ["loss"], [0.5])
+        except OSError:
+            refused += 1
+    writer.note("ended", {"reason": "exited"})
+    batches, _ = read_all(tmp_path)
+    assert len(points(batches, "loss")) + refused == 50
+    assert (sum(batch.dropped for batch in batches), batches[-1].ended.reason) == (refused, "exited")
+    assert refused > 30
+
+
+def test_the_widest_call_and_the_longest_lines_make_batches_that_the_server_takes(tmp_path):
+    writer, names = OutboxWriter(tmp_path), [f"{number:05}" + "\x01" * 245 for number in range(5000)]
+    origin_us = layout.now_us()
+    writer.points(layout.METRICS, 1, names, [math.pi] * len(names))
+    writer.lines("stdout", ["𝒳" * limits.LOG_LINE_CHARS] * 200)
+    reader, position, count = OutboxReader(tmp_path, origin_us), 0, 0
+    while piece := reader.read(position):
+        count, position = count + decode(encode(piece.batch)).record_count(), piece.end
+    assert count == 5200
+
+
+def test_a_link_or_a_pipe_in_place_of_a_segment_is_not_read(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    OutboxWriter(other).points(layout.METRICS, 0, ["private"], [1.0])
+    layout.segment_path(tmp_path, 0).symlink_to(layout.segment_path(other, 0))
+    os.mkfifo(layout.segment_path(tmp_path, 1))
+    assert [batch.metrics for batch in read_all(tmp_path)[0]] == [{}]
