@@ -1,9 +1,10 @@
 import argparse
 import sys
 
-from benchmarks import cost, latency, memory, overhead, starts
+from benchmarks import cost, large, latency, memory, overhead, starts, tracking
 
-MEASURES = {"overhead": overhead, "cost": cost, "latency": latency, "starts": starts, "memory": memory}
+MODULES = (overhead, cost, latency, starts, memory, tracking, large)
+MEASURES = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits 1 if a target is missed.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(MEASURES)}. Default: all.")

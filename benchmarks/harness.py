@@ -1,9 +1,11 @@
 import contextlib
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pooldeck.protocol.units import format_number
 from tests.support.site import Site, wait_until
 
 
@@ -23,7 +25,7 @@ class Result:
         return self.value >= self.target if self.higher_is_better else self.value <= self.target
 
     def __str__(self) -> str:
-        figure = f"{self.measure}: {self.value:.3g}{self.unit}"
+        figure = f"{self.measure}: {format_number(self.value)}{self.unit}"
         if self.target is not None:
             target = f"{'>=' if self.higher_is_better else '<='} {self.target:g}{self.unit}"
             figure += f" (target {target}: {'met' if self.is_met else 'MISSED'})"
@@ -32,6 +34,15 @@ class Result:
 
 def p95(values: Sequence[float]) -> float:
     return statistics.quantiles(values, n=20, method="inclusive")[-1]
+
+
+def median_ms(request: Callable[[], object], times: int = 9) -> float:
+    spans = []
+    for _ in range(times):
+        started = time.perf_counter()
+        request()
+        spans.append(1000 * (time.perf_counter() - started))
+    return statistics.median(spans)
 
 
 def start(site: Site) -> None:

@@ -14,3 +14,5 @@ atexit.register(shutil.rmtree, os.environ["POOLDECK_HOME"], ignore_errors=True)
 from pooldeck_server.settings import *  # noqa: E402, F403
 
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# pytest-django keeps a database in memory only under this name. The system tests run on our own back end.
+DATABASES["default"]["ENGINE"] = "django.db.backends.sqlite3"  # noqa: F405

@@ -119,11 +119,15 @@ STATICFILES_DIRS = [ASSET_DIR / "static"]
 
 DATABASES = {
     "default": {
-        "ENGINE": "django.db.backends.sqlite3",
+        "ENGINE": "pooldeck_server.sqlite",
         "NAME": STATE_DIR / "pooldeck.sqlite3",
         "OPTIONS": {
-            # FULL: an acknowledged batch is deleted from its spool, so it must survive a power cut.
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=8388608",
+            "init_command": (
+                # FULL: an acknowledged batch is deleted from its spool, so it must survive a power cut.
+                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=8388608; "
+                # Otherwise each savepoint of the writer spills to a file. Some builds also overwrite what is deleted.
+                "PRAGMA temp_store=MEMORY; PRAGMA secure_delete=FAST"
+            ),
             # A transaction that starts as a reader cannot wait for the write lock; it fails.
             "transaction_mode": "IMMEDIATE",
             "timeout": 20,
@@ -148,7 +152,7 @@ REST_FRAMEWORK = {
         "pooldeck_server.api.authentication.PageAuthentication",
     ],
     "DEFAULT_PERMISSION_CLASSES": ["pooldeck_server.api.authentication.IsCaller"],
-    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_RENDERER_CLASSES": ["pooldeck_server.api.rendering.QuickJSONRenderer"],
     "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
     "DEFAULT_PAGINATION_CLASS": "pooldeck_server.api.paging.Pages",

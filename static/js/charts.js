@@ -9,7 +9,7 @@ import { Plot } from "./plot.js";
 import { Following } from "./socket.js";
 
 const BUCKETS = 500;
-const COMPARED_BUCKETS = 20_000;
+const COMPARED_BUCKETS = 12_000;
 // After this many live points, the server's buckets are fetched again.
 const APPENDED_POINTS = 1500;
 const RELOAD_PAUSE_MS = 1000;

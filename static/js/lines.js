@@ -39,3 +39,9 @@ export function longestUsualPause(times) {
   const usual = Math.max(...[pauses, pauses.slice(0, 9)].map((some) => some.toSorted((a, b) => a - b)[some.length >> 1]));
   return Math.max(5, 4 * usual || 0);
 }
+
+/** From a line's first point to its last. A bucket stands at its end, so the first begins about one bucket earlier. */
+export function span({ x, count }) {
+  const start = count[0] > 1 && x.length > 1 ? 2 * x[0] - x[1] : x[0];
+  return [x[0] >= 0 ? Math.max(0, start) : start, x.at(-1)];
+}

@@ -13,6 +13,11 @@ const METRICS_PAUSE_MS = 2000;
 // Also notices an expired session, which the socket's refusal cannot tell from an outage.
 const FALLBACK_MS = 30000;
 
+// Deleting a run makes its page a 404, and a reload for that must not overtake the form's own answer.
+let isLeaving = false;
+document.addEventListener("submit", ({ target }) => (isLeaving ||= target.method === "post"));
+addEventListener("pageshow", () => (isLeaving = false));
+
 export function keepCurrent(main) {
   if (!main?.dataset.topics?.trim()) return;
   let isOutdated = false;
@@ -74,6 +79,7 @@ export async function getJson(source, query = {}) {
 
 async function fetchInto(main) {
   const response = await fetch(location.href);
+  if (isLeaving) return;
   if (response.redirected || response.status === 404) return location.reload();
   if (!response.ok) return;
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");

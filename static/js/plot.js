@@ -4,7 +4,7 @@
 
 import { colour, frame, positionWords } from "./axes.js";
 import { formats, setText } from "./format.js";
-import { extent, longestUsualPause, nearest, smoothed } from "./lines.js";
+import { extent, longestUsualPause, nearest, smoothed, span } from "./lines.js";
 
 const TIP_ROWS = 8;
 const LEAST_DRAG_PIXELS = 5;
@@ -95,7 +95,7 @@ export class Plot {
   #isDrawable = (value) => value !== null && Math.abs(value) < LARGEST && (!this.#group.view.log || value > 0);
 
   #xRange() {
-    const [low, high] = this.#group.view.zoom ?? extent(this.#shown.map(({ x }) => [x[0], x.at(-1)]), () => true) ?? [0, 1];
+    const [low, high] = this.#group.view.zoom ?? extent(this.#shown.map(span), () => true) ?? [0, 1];
     return low < high ? [low, high] : [low - 1, high + 1];
   }
 

@@ -20,11 +20,12 @@ HIGHEST_PAINT = """canvas => {
 def sweep(tracker):
     tracker.run_script("""
         import numpy
-        open("page.html", "w").write('<p id="out"></p><script>try { parent.document.title } catch { out.innerText = "confined" }</script>')
+        script = 'try { parent.document.title } catch { out.innerText = "confined" }'
+        open("page.html", "w").write(f'<p id="out"></p><script>{script}</script>')
         for number in (1, 2):
             with pooldeck.init("sweep", {"lr": 10.0**-number}) as run:
                 for step in range(50_000):
-                    run.log({"train/loss": 900 if (number, step) == (1, 25_000) else number, "train/lr": step})
+                    run.log({"train/loss": 900 if (number, step) == (1, 25_001) else number, "train/lr": step})
                 for step in (0, 10, 20):
                     run.log_image("sample", numpy.zeros((4, 4 + step)), step=step * number, caption=f"caption {step}")
                 run.log_file("page.html")

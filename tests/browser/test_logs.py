@@ -64,7 +64,8 @@ def test_a_search_is_filtered_downloaded_and_leads_to_its_context(lab, visit):
         import sys
         with pooldeck.init():
             for number in range(1, 20_001):
-                print("a <Needle>" if number % 5000 == 0 else "hay", number, file=sys.stderr if number == 10_000 else sys.stdout)
+                stream = sys.stderr if number == 10_000 else sys.stdout
+                print("hay" if number % 5000 else "a <Needle>", number, file=stream)
     """)
     page = visit(lab, f"/runs/{lab.newest_run()['number']}/logs/")
     lines = page.locator("[data-lines] .log-line")

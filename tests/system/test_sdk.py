@@ -26,7 +26,7 @@ def test_a_script_is_tracked_and_read_back(tracker, tmp_path):
         logging.basicConfig(format="%(message)s")
         with pooldeck.init("lenet", argparse.Namespace(lr=1e-3), tags="base", notes="first try") as run:
             for step in range(3):
-                run.log({"val": {"acc": np.float32(step / 4)}, "text": "no number", "odd": float("inf")}, step=step * 10)
+                run.log({"val": {"acc": np.float32(step / 4)}, "text": "words", "odd": float("inf")}, step=step * 10)
             pooldeck.log({"odd": float("nan")})
             run.log_image("sample", np.zeros((4, 4)), caption="dark")
             pathlib.Path("model.bin").write_bytes(b"first")

@@ -106,7 +106,7 @@ def test_transformers(tracker):
             model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=9, **sizes))
             options = {"max_steps": 4, "logging_steps": 2, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
             arguments = transformers.TrainingArguments("out", run_name="tiny", hub_token="SECRET-value", **options)
-            trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, callbacks=[callback])
+            trainer = transformers.Trainer(model, arguments, None, data, data, callbacks=[callback])
             trainer.train()
             trainer.evaluate()
 

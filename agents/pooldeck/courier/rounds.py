@@ -41,6 +41,8 @@ class Courier:
 
     def run(self) -> None:
         os.set_blocking(1, False)
+        # On a busy machine, training comes first.
+        os.nice(5)
         claim = self._parcel.claim(wait=True)
         assert claim is not None
         with claim:

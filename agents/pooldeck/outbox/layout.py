@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import stat
 import struct
+import sys
 import time
-import zlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,13 +37,14 @@ OPEN_LINE = 5
 NOTE = 6
 
 
+# The same in every process of a machine, which monotonic() is not on macOS before Python 3.10.
+now_ns = (
+    time.monotonic_ns if sys.platform == "linux" else functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+)
+
+
 def now_us() -> int:
-    # Unlike time.monotonic() on older Pythons, this clock is the same in every process of a machine.
-    return time.clock_gettime_ns(time.CLOCK_MONOTONIC) // 1000
-
-
-def framed(payload: bytes) -> bytes:
-    return FRAME.pack(MAGIC, len(payload), zlib.crc32(payload)) + payload
+    return now_ns() // 1000
 
 
 def segment_path(folder: Path, number: int) -> Path:

@@ -150,9 +150,6 @@ def decode(body: bytes) -> Batch:
     metrics, arrays = _take_columns(header.metrics, arrays)
     readings, arrays = _take_columns(header.readings, arrays)
     lines = _take_lines(header.lines, arrays)
-    for column in (*metrics.values(), *readings.values()):
-        _check_range(column.steps, -limits.INTEGER, limits.INTEGER, "step")
-        _check_range(column.times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
     _check_range(lines.times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
     return Batch(
         metrics,
@@ -199,13 +196,15 @@ def _check_range(numbers: "array[int]", lowest: int, highest: int, what: str) ->
 
 
 def _take_columns(counts: Dict[str, int], arrays: memoryview) -> Tuple[Dict[str, Column], memoryview]:
-    columns, start = {}, 0
+    columns, start, axes = {}, 0, b""
     for name, count in counts.items():
         size = count * 8
-        columns[name] = column = Column()
-        column.steps.frombytes(arrays[start : start + size])
-        column.times_ms.frombytes(arrays[start + size : start + 2 * size])
-        column.values.frombytes(arrays[start + 2 * size : start + 3 * size])
+        # Metrics that are logged together have the same steps and times, which are then checked once, and shared.
+        if axes != (axes := bytes(arrays[start : start + 2 * size])):
+            steps, times_ms = array("q", axes[:size]), array("q", axes[size:])
+            _check_range(steps, -limits.INTEGER, limits.INTEGER, "step")
+            _check_range(times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
+        columns[name] = Column(steps, times_ms, array("d", bytes(arrays[start + 2 * size : start + 3 * size])))
         start += 3 * size
     return columns, arrays[start:]
 

@@ -44,6 +44,8 @@ def load(kind: Type[T], value: Any) -> T:
 def _load(kind: Any, value: Any, where: str) -> Any:
     if kind is Any:
         return value
+    if kind is type(value):
+        return _bounded(value, where)
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Union:
         return _load_any_of(arguments, value, where)
@@ -53,7 +55,7 @@ def _load(kind: Any, value: Any, where: str) -> Any:
         return {_load(str, key, where): _load(arguments[1], item, where) for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return _load_fields(kind, value, where)
-    if kind is type(value) or (kind is float and type(value) is int):
+    if kind is float and type(value) is int:
         return _bounded(value, where)
     raise Malformed(f"{where} has the wrong type")
 

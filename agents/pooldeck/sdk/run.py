@@ -29,13 +29,13 @@ class Run:
         # None if not even a disk could be found, which has had its warning.
         self._session = session
 
-    @never_raises
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers. Nested dicts give names with slashes. Without a step, each call takes the next one."""
-        if not hasattr(metrics, "items"):
-            raise PooldeckError('`log` takes a dict, such as {"loss": 0.42}.')
-        if self._session:
-            self._session.log(values.metrics_of(metrics), None if step is None else values.step_of(step))
+        try:
+            if self._session:
+                self._session.log(metrics, step)
+        except Exception as error:
+            report("`log`", error)
 
     @never_raises
     def update(

@@ -62,7 +62,7 @@ class RunViewSet(CallerViewSet):
     def list(self, request: Request) -> Response:
         """`warnings`, if present, names what the filter or the sort may have misspelt."""
         search, columns = Search(self.caller, request.query_params), _columns(request)
-        runs = table.loaded(self.caller, self.paginate_queryset(search.numbers()) or [])
+        runs = table.loaded(self.paginate_queryset(search.numbers) or [])
         response = self.get_paginated_response(_shaped(request, runs, columns, LISTED_METRICS))
         if warnings := search.doubts(*columns):
             response.data["warnings"] = warnings
@@ -110,13 +110,13 @@ class RunViewSet(CallerViewSet):
         """Every run that matches. JSON has the list's shape, with whole summaries."""
         search, columns = Search(self.caller, request.query_params), _columns(request)
         wish = search_shapes.Export.read_own(request.query_params)
-        numbers = [*search.numbers()[: wish.get("limit")]]
+        numbers = search.numbers[: wish.get("limit")]
         if wish["format"] == "csv":
-            return text_download(export.runs_csv(search, numbers, columns), "text/csv", "runs.csv")
+            return text_download(export.runs_csv(numbers, columns), "text/csv", "runs.csv")
 
         def pieces() -> Iterator[str]:
             yield '{"results":['
-            for index, runs in enumerate(export.in_portions(search, numbers)):
+            for index, runs in enumerate(export.in_portions(numbers)):
                 shaped = _shaped(request, runs, columns, None)
                 yield "," * (index > 0) + ",\n".join(json.dumps(run, cls=JSONEncoder) for run in shaped)
             yield "]}\n"
@@ -129,6 +129,7 @@ class RunViewSet(CallerViewSet):
         filters=True,
     )
     @action(detail=False)
+    @consistent_read()
     def groups(self, request: Request) -> Response:
         """The runs that match, counted by a field or a parameter, with the mean of each metric among `column`."""
         key = keys.Key.of(search_shapes.Grouping.read_own(request.query_params)["group"])

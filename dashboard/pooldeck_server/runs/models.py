@@ -3,6 +3,7 @@
 import uuid
 import zlib
 from datetime import datetime
+from functools import cached_property
 
 from django.db import models
 from django.utils import timezone
@@ -106,6 +107,10 @@ class Run(Progress):
     @property
     def title(self) -> str:
         return self.name or self.flow.name
+
+    @cached_property
+    def tag_names(self) -> list[str]:
+        return [tag.name for tag in self.tags.all()]
 
 
 class DeletedRun(models.Model):

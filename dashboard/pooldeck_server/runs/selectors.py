@@ -15,16 +15,20 @@ def open_attempts() -> QuerySet[Attempt]:
     return Attempt.objects.filter(ended_at=None)
 
 
-def runs(caller: Caller) -> QuerySet[Run]:
+def progress_prefetches() -> list[Prefetch]:
+    """For `gpu_hours` and `waiting_reason`."""
     waiting_jobs = Job.objects.filter(tasks__state=State.QUEUED).exclude(waiting_reason="").order_by("pk")
+    return [
+        Prefetch("attempts", open_attempts().select_related("node"), to_attr="open_attempts"),
+        Prefetch("jobs", waiting_jobs, to_attr="waiting_jobs"),
+    ]
+
+
+def runs(caller: Caller) -> QuerySet[Run]:
     return (
         Run.objects.filter(caller.sees("project_id"))
         .select_related("project", "flow", "owner", "pool", "code", "parent", "rerun_of")
-        .prefetch_related(
-            Prefetch("attempts", open_attempts().select_related("node"), to_attr="open_attempts"),
-            Prefetch("jobs", waiting_jobs, to_attr="waiting_jobs"),
-            "tags",
-        )
+        .prefetch_related(*progress_prefetches())
         .order_by("-pk")
     )
 

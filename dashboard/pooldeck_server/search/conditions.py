@@ -1,22 +1,24 @@
-"""A filter's tree as a condition on runs."""
+"""Which runs a filter's tree matches."""
 
 import contextlib
-import functools
-import operator
 import re
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
+import numpy as np
 from django.db.models import F, Q, lookups
 from django.utils import timezone
+from numpy.typing import NDArray
 
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
 from pooldeck.protocol.units import parse_bytes
 from pooldeck_server.runs.descriptions import INDEXED_CHARS, number_in
 from pooldeck_server.runs.models import Param, Run, State, Tag
+from pooldeck_server.search import numbers
 from pooldeck_server.search.expression import BadFilter, Comparison, Node, Token
-from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, Key
+from pooldeck_server.search.keys import FIELD, FIELDS, METRICS, PARAMS, Key
+from pooldeck_server.search.numbers import Numbers
 from pooldeck_server.telemetry.models import MetricSummary
 
 LIST_VALUES = 200
@@ -42,9 +44,9 @@ class _Wrong(Exception):
         self.problem, self.token = problem, token
 
 
-def condition(node: Node, text: str) -> Q:
+def matching(candidates: Numbers, node: Node, text: str) -> Numbers:
     try:
-        return _of(node)
+        return candidates[_of(node, candidates)]
     except _Wrong as wrong:
         raise BadFilter(wrong.problem, text, wrong.token.position) from None
 
@@ -53,29 +55,27 @@ def key_of(comparison: Comparison) -> Key:
     return Key.named(comparison.name.text, comparison.statistic)
 
 
-def _of(node: Node) -> Q:
-    if isinstance(node, Comparison):
-        if len(node.values) > LIST_VALUES:
-            raise _Wrong(f"a list has up to {LIST_VALUES} values", node.values[LIST_VALUES])
-        key = key_of(node).narrowed()
-        return _on_field(key, node) if key.source == FIELD else _on_logged(key, node)
-    parts = list(map(_of, node.parts))
-    return (
-        ~parts[0]
-        if node.word == "not"
-        else functools.reduce(operator.and_ if node.word == "and" else operator.or_, parts)
-    )
+def _of(node: Node, candidates: Numbers) -> NDArray[np.bool_]:
+    if not isinstance(node, Comparison):
+        parts = [_of(part, candidates) for part in node.parts]
+        return ~parts[0] if node.word == "not" else (np.all if node.word == "and" else np.any)(parts, axis=0)
+    if len(node.values) > LIST_VALUES:
+        raise _Wrong(f"a list has up to {LIST_VALUES} values", node.values[LIST_VALUES])
+    key = key_of(node).narrowed()
+    if key.source != FIELD:
+        return np.isin(candidates, _with_logged(key, node))
+    return np.isin(candidates, _with_field(key, node), invert=node.operator.startswith("!"))
 
 
 def _any(parts: list[Q]) -> Q:
     return Q(*parts, _connector=Q.OR)
 
 
-def _runs_with(model: Any, *conditions: Q, **equal: Any) -> Q:
-    return Q(pk__in=model.objects.filter(*conditions, **equal).order_by().values("run_id"))
+def _runs_with(model: Any, *conditions: Q, **equal: Any) -> Numbers:
+    return numbers.of(model.objects.filter(*conditions, **equal).order_by())
 
 
-def _on_logged(key: Key, comparison: Comparison) -> Q:
+def _with_logged(key: Key, comparison: Comparison) -> Numbers:
     """A run without the name matches no comparison, not even !=."""
     sign, is_negated = comparison.operator.lstrip("!"), comparison.operator.startswith("!")
     are_numbers = sign != "~" and all(_is_number(value) for value in comparison.values)
@@ -83,17 +83,17 @@ def _on_logged(key: Key, comparison: Comparison) -> Q:
         culprit = next((value for value in comparison.values if not _is_number(value)), comparison.values[0])
         raise _Wrong(f"the metric {key.name!r} is compared with a number, by = != < <= > or >=", culprit)
 
-    def matching(model: Any, test: Any) -> Q:
+    def passing(model: Any, test: Any) -> Numbers:
         wanted = _any([test(value) for value in comparison.values])
         return _runs_with(model, ~wanted if is_negated else wanted, name=key.name)
 
-    by_param = Q() if key.source == METRICS else matching(Param, lambda value: _param_test(sign, value))
-    if key.source not in (METRICS, EITHER) or not are_numbers:
-        return by_param
-    by_metric = matching(MetricSummary, lambda value: _number_test(key.statistic, sign, value))
+    if key.source == PARAMS or not (are_numbers or key.source == METRICS):
+        return passing(Param, lambda value: _param_test(sign, value))
+    by_metric = passing(MetricSummary, lambda value: _number_test(key.statistic, sign, value))
     if key.source == METRICS:
         return by_metric
-    return by_param | (by_metric & ~_runs_with(Param, name=key.name, number__isnull=False))
+    by_metric = np.setdiff1d(by_metric, _runs_with(Param, name=key.name, number__isnull=False))
+    return np.concatenate([passing(Param, lambda value: _param_test(sign, value)), by_metric])
 
 
 def _is_number(value: Token) -> bool:
@@ -126,7 +126,8 @@ def _param_test(sign: str, value: Token) -> Q:
     return Q(number=number)
 
 
-def _on_field(key: Key, comparison: Comparison) -> Q:
+def _with_field(key: Key, comparison: Comparison) -> Numbers:
+    """For != and !~, those that the comparison leaves out."""
     sign, kind = comparison.operator.lstrip("!"), FIELDS[key.name]
     is_text = kind in ("text", "word")
     expression = F("name") if key.name == "tag" else key.expressions()[0]
@@ -137,12 +138,7 @@ def _on_field(key: Key, comparison: Comparison) -> Q:
         raise _Wrong(f"{key.name} is compared by {allowed}; for a parameter, write params.{key.name}", comparison.name)
     else:
         test = _any([_field_test(key.name, expression, sign, value) for value in comparison.values])
-    if key.name == "tag":
-        test = _runs_with(Tag, test)
-    else:
-        # Or `not` would leave out the runs that have no value.
-        test &= Q(lookups.IsNull(expression, False))
-    return ~test if comparison.operator.startswith("!") else test
+    return _runs_with(Tag, test) if key.name == "tag" else numbers.of(Run.objects.filter(test), "id")
 
 
 def _field_test(name: str, expression: Any, sign: str, value: Token) -> Q:

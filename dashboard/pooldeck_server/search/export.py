@@ -13,7 +13,6 @@ from pooldeck_server.database import batched
 from pooldeck_server.errors import Refused
 from pooldeck_server.runs.models import Param, Run
 from pooldeck_server.search import table
-from pooldeck_server.search.filters import Search
 from pooldeck_server.search.keys import FIELD, FIELDS, METRICS, PARAMS, Key
 from pooldeck_server.telemetry.models import MetricSummary
 
@@ -40,12 +39,12 @@ def as_csv(rows: Iterable[Iterable[Any]], rows_at_once: int = 5000) -> Iterator[
         yield text.getvalue()
 
 
-def in_portions(search: Search, numbers: Sequence[int]) -> Iterator[list[Run]]:
+def in_portions(numbers: Sequence[int]) -> Iterator[list[Run]]:
     """Each has few enough runs, and metrics, to hold in memory."""
     for some in batched(numbers, RUNS_AT_ONCE):
         portion: list[Run] = []
         metric_count = 0
-        for run in table.loaded(search.caller, some):
+        for run in table.loaded(some):
             portion.append(run)
             if (metric_count := metric_count + run.metric_count) > limits.METRIC_NAMES:
                 yield portion
@@ -54,7 +53,7 @@ def in_portions(search: Search, numbers: Sequence[int]) -> Iterator[list[Run]]:
             yield portion
 
 
-def runs_csv(search: Search, numbers: Sequence[int], chosen: Sequence[Key]) -> Iterator[str]:
+def runs_csv(numbers: Sequence[int], chosen: Sequence[Key]) -> Iterator[str]:
     """The fields of each run, and then the chosen columns; or every parameter and the last of every metric."""
     logged = [key for key in chosen if key.source != FIELD] if chosen else _all_logged(numbers)
     columns = [*(Key(FIELD, name) for name in FIELDS), *logged]
@@ -64,7 +63,7 @@ def runs_csv(search: Search, numbers: Sequence[int], chosen: Sequence[Key]) -> I
     ]
     rows = (
         [run.uuid, *map(_csv_cell, cells)]
-        for portion in in_portions(search, numbers)
+        for portion in in_portions(numbers)
         for run, cells in zip(portion, table.cells(portion, columns), strict=True)
     )
     return as_csv(itertools.chain([headings], rows), 100)

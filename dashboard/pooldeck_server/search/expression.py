@@ -79,7 +79,7 @@ def comparisons(node: Node) -> Iterator[Comparison]:
             yield from comparisons(part)
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, always: bool = False) -> str:
     """As a filter must spell this name or value."""
     found = _TOKEN.fullmatch(text)
     is_plain = (
@@ -88,7 +88,7 @@ def quoted(text: str) -> str:
         and "\ufeff" not in text
         and text.lower() not in ("and", "or", "not", "has", "in")
     )
-    return text if is_plain else '"{}"'.format(text.replace('"', '""'))
+    return text if is_plain and not always else '"{}"'.format(text.replace('"', '""'))
 
 
 def _tokens(text: str) -> Iterator[Token]:

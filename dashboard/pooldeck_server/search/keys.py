@@ -11,6 +11,7 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.database import rows
 from pooldeck_server.runs.models import KnownName, Param, Provenance, Tag
 from pooldeck_server.search.expression import STATISTICS
 from pooldeck_server.telemetry.journal import ROW
@@ -86,8 +87,8 @@ class Key:
         """Most bare names belong to one kind only, and then need half the query."""
         if self.source != EITHER:
             return self
-        kinds = list(KnownName.objects.filter(name=self.name).values_list("kind", flat=True).distinct())
-        return Key(kinds[0], self.name) if len(kinds) == 1 else self
+        kinds = rows("SELECT DISTINCT kind FROM runs_knownname WHERE name = %s", self.name)
+        return Key(kinds[0][0], self.name) if len(kinds) == 1 else self
 
     def expressions(self) -> list[Any]:
         """Its value in a query of runs. A parameter has two, a number and a text."""
@@ -122,8 +123,8 @@ def size_bytes() -> Any:
 
 def known(caller: Caller, containing: str = "", most: int = 100) -> list[Key]:
     names = KnownName.objects.filter(caller.sees("project_id"), name__icontains=containing)
-    rows = names.order_by("name", "kind").values_list("kind", "name").distinct()
-    return [Key(*row) for kind in (PARAMS, METRICS) for row in rows.filter(kind=kind)[:most]]
+    pairs = names.order_by("name", "kind").values_list("kind", "name").distinct()
+    return [Key(*row) for kind in (PARAMS, METRICS) for row in pairs.filter(kind=kind)[:most]]
 
 
 def doubts(caller: Caller, keys: Iterable[Key]) -> list[str]:
@@ -131,8 +132,10 @@ def doubts(caller: Caller, keys: Iterable[Key]) -> list[str]:
     visible = KnownName.objects.filter(caller.sees("project_id"))
     sentences: list[str] = []
     for key in dict.fromkeys(key for key in keys if key.source != FIELD):
-        candidates = visible if key.source == EITHER else visible.filter(kind=key.source)
-        if len(sentences) < 3 and not candidates.filter(name=key.name).exists():
+        holders = rows("SELECT kind, project_id FROM runs_knownname WHERE name = %s", key.name)
+        is_known = any(key.source in (kind, EITHER) and caller.role_in(project_id) for kind, project_id in holders)
+        if len(sentences) < 3 and not is_known:
+            candidates = visible if key.source == EITHER else visible.filter(kind=key.source)
             names = {name.lower(): name for name in (*FIELDS, *candidates.values_list("name", flat=True)[:3000])}
             close = difflib.get_close_matches(key.name.lower()[:100], names, n=1, cutoff=0.7)
             what = {PARAMS: "parameter", METRICS: "metric", EITHER: "parameter or metric"}[key.source]

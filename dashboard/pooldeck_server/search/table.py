@@ -3,18 +3,18 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, prefetch_related_objects
 
 from pooldeck.protocol.params import flattened
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.database import rows_among
 from pooldeck_server.errors import Refused
 from pooldeck_server.runs import selectors as runs
-from pooldeck_server.runs.models import Provenance, Run
+from pooldeck_server.runs.models import Param, Provenance, Run, State, Tag
 from pooldeck_server.search import keys
 from pooldeck_server.search.expression import quoted
 from pooldeck_server.search.filters import KEY_CHARS, Search
@@ -32,9 +32,22 @@ def with_sizes(caller: Caller) -> QuerySet[Run]:
     return runs.runs(caller).annotate(size_bytes=keys.size_bytes())
 
 
-def loaded(caller: Caller, numbers: Sequence[int]) -> list[Run]:
-    """A page is found by its numbers alone, so that the database sorts no wide rows."""
-    found = with_sizes(caller).in_bulk(numbers)
+def loaded(numbers: Sequence[int]) -> list[Run]:
+    """As `with_sizes` gives them, in half the time. The numbers must be of runs that the caller may see."""
+    found: dict[int, Any] = Run.objects.annotate(size_bytes=keys.size_bytes()).in_bulk(numbers)
+    # A page of runs shares a few owners and flows, which a join would build anew for each row.
+    for field in ("project", "flow", "owner", "pool", "code", "parent", "rerun_of"):
+        prefetch_related_objects([run for run in found.values() if getattr(run, f"{field}_id")], field)
+    for run in found.values():
+        run.open_attempts, run.waiting_jobs, run.tag_names = [], [], []
+    for number, tag in rows_among(
+        "SELECT run_id, name FROM runs_tag WHERE run_id IN ({}) ORDER BY name", among=list(found)
+    ):
+        found[number].tag_names.append(tag)
+    unsettled = [run for run in found.values() if run.state not in (State.COMPLETED, State.FAILED)]
+    for run in unsettled:
+        del run.open_attempts, run.waiting_jobs
+    prefetch_related_objects(unsettled, *runs.progress_prefetches())
     return [found[number] for number in numbers if number in found]
 
 
@@ -95,7 +108,7 @@ def _fields(run: Run, commit: str | None) -> dict[str, Any]:
         "owner": run.owner.username,
         "pool": run.pool and run.pool.name,
         "project": run.project.name,
-        "tag": ", ".join(tag.name for tag in run.tags.all()),
+        "tag": ", ".join(run.tag_names),
         "notes": run.notes,
         "commit": commit,
         "created": run.created_at,
@@ -122,21 +135,22 @@ def groups(search: Search, key: Key) -> list[Group]:
     if key.source == METRICS or (key.source == FIELD and FIELDS[key.name] not in ("text", "word")):
         raise Refused(f"Runs cannot be grouped by {key.label}. Choose a parameter, or a field such as flow or tag.")
     key = key if key.source == FIELD else Key(PARAMS, key.name)
-    members = defaultdict(list)
-    # A subquery, so that a filter on one tag does not hide the others.
-    source = search.matches.values_list("pk", *key.expressions()) if key != Key(FIELD, "tag") else _with_tags(search)
-    for number, *values in source:
-        members[
-            next((value for value in values if value is not None and (value != "" or key.source != FIELD)), None)
-        ].append(number)
+    values, members = defaultdict(list), defaultdict(list)
+    for number, value in _values_of(key):
+        values[number].append(value)
+    for number in search.numbers:
+        for value in values.get(number, (None,)):
+            members[value].append(number)
     return [Group(_plain(value), numbers, _filter_for(key, value)) for value, numbers in members.items()]
 
 
-def _with_tags(search: Search) -> list[tuple[int, str | None]]:
-    numbers, tags = list(search.numbers()), defaultdict(list)
-    for number, tag in rows_among("SELECT run_id, name FROM runs_tag WHERE run_id IN ({})", among=numbers):
-        tags[number].append(tag)
-    return [(number, tag) for number in numbers for tag in tags.get(number, [None])]
+def _values_of(key: Key) -> Iterable[tuple[int, Any]]:
+    if key.source == PARAMS:
+        params = Param.objects.filter(name=key.name).values_list("run_id", "number", "text")
+        return ((run_id, number if text is None else text) for run_id, number, text in params)
+    if key.name == "tag":
+        return Tag.objects.values_list("run_id", "name")
+    return ((run_id, value) for run_id, value in Run.objects.values_list("pk", *key.expressions()) if value)
 
 
 def _plain(value: Any) -> Any:
@@ -146,7 +160,11 @@ def _plain(value: Any) -> Any:
 
 
 def _filter_for(key: Key, value: Any) -> str:
-    return f"not has {quoted(str(key))}" if value is None else f"{quoted(str(key))} = {quoted(str(_plain(value)))}"
+    if value is None:
+        return f"not has {quoted(str(key))}"
+    # In quotes, "1.10" is not the number 1.1.
+    spelled = quoted(value, always=key.source == PARAMS) if isinstance(value, str) else _plain(value)
+    return f"{quoted(str(key))} = {spelled}"
 
 
 def group_means(shown: Sequence[Group], key: Key) -> list[float | None]:

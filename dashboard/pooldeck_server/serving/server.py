@@ -74,6 +74,8 @@ def serve(listener: Listener, options: ServeOptions) -> None:
         def announce() -> None:
             # What is loaded by now stays for ever; the collector need not walk it again.
             gc.freeze()
+            # A page makes tens of thousands of objects, nearly all freed without the collector.
+            gc.set_threshold(10_000)
             if link:
                 print(_banner(address, link, admin.user.username, sign_in), flush=True)
             if link and options.open_browser:

@@ -26,7 +26,9 @@ def _pack(layout: int, starts: NDArray[np.intp], step: Integers, time_ms: Intege
     shuffled = columns.view(np.uint8).reshape(len(columns), -1, 8).transpose(0, 2, 1)
     for start, end in itertools.pairwise([*starts.tolist(), len(step)]):
         # Clearing zlib's full tables would cost a small chunk several times its compression.
-        compressor = zlib.compressobj(wbits=11, memLevel=4) if end - start < 100 else zlib.compressobj()
+        tables = {"wbits": 11, "memLevel": 4} if end - start < 100 else {}
+        # Shuffled numbers are runs of one byte, or noise; a search for longer matches finds little.
+        compressor = zlib.compressobj(strategy=zlib.Z_RLE, **tables)  # type: ignore[arg-type]
         yield bytes([layout]) + compressor.compress(shuffled[:, :, start:end].tobytes()) + compressor.flush()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.database import rows, rows_among
 from pooldeck_server.errors import NotFound
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import selectors as runs
@@ -14,6 +15,7 @@ from pooldeck_server.telemetry.models import MetricSummary, Stream
 from pooldeck_server.telemetry.samples import json_number
 
 Summary = dict[str, Any]
+_SUMMARIES = "SELECT run_id, name, last, min, max, mean, count FROM telemetry_metricsummary"
 
 
 def streams(run: Run, task: str | None = None, attempt: int | None = None) -> QuerySet[Stream]:
@@ -38,11 +40,11 @@ def summaries(
 ) -> dict[int, dict[str, Summary]]:
     """By run and name. With `most`, a run that has more names gives only its first ones."""
     found: dict[int, dict[str, Summary]] = {run.pk: {} for run in of_runs}
-    rows = MetricSummary.objects.values_list("run_id", "name", "last", "min", "max", "mean", "count")
-    wide = [run.pk for run in of_runs if most and names is None and run.metric_count > most]
-    rest = rows.filter(run__in=found.keys() - wide)
-    parts = [rest if names is None else rest.filter(name__in=names)]
-    parts += [rows.filter(run=run_id).order_by("name")[:most] for run_id in wide]
+    wide = {run.pk for run in of_runs if most and names is None and run.metric_count > most}
+    rest, named = [number for number in found if number not in wide], list(names or ())
+    of_names = "" if names is None else f"name IN ({','.join(['%s'] * len(named)) or 'NULL'}) AND "
+    parts = [rows_among(f"{_SUMMARIES} WHERE {of_names}run_id IN ({{}}) ORDER BY id", *named, among=rest)]
+    parts += [rows(f"{_SUMMARIES} WHERE run_id = %s ORDER BY name LIMIT %s", number, most) for number in wide]
     for run_id, name, last, low, high, mean, count in itertools.chain(*parts):
         found[run_id][name] = {"last": json_number(last), "min": low, "max": high, "mean": mean, "count": count}
     return found

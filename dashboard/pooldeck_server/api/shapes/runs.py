@@ -65,7 +65,7 @@ class RunSerializer(serializers.ModelSerializer):
     pool = serializers.CharField(source="pool.name", allow_null=True)
     parent = serializers.UUIDField(source="parent.uuid", allow_null=True)  # type: ignore[assignment]
     rerun_of = serializers.UUIDField(source="rerun_of.uuid", allow_null=True)
-    tags = serializers.SlugRelatedField(slug_field="name", many=True, read_only=True)  # type: ignore[var-annotated]
+    tags = serializers.ListField(source="tag_names", child=serializers.CharField())
     code_sha256 = serializers.CharField(source="code.sha256", allow_null=True)
     command = serializers.ListField(child=serializers.CharField())
     params = serializers.DictField()

@@ -24,7 +24,7 @@ OFFERED_NAMES = 500
 
 def _compared(request: HttpRequest) -> dict[str, Any]:
     caller = caller_of(request)
-    runs = table.loaded(caller, comparison.numbers_of(caller, request.GET.getlist("runs")))
+    runs = table.loaded(comparison.numbers_of(caller, request.GET.getlist("runs")))
     return {
         "runs": runs,
         "numbers": ",".join(str(run.pk) for run in runs),

@@ -78,9 +78,9 @@ def _table(request: HttpRequest, search: Search) -> dict[str, Any]:
         numbers = [number for group in page for number in group.numbers[:RUNS_PER_GROUP]]
         count = len({number for group in all_groups for number in group.numbers})
     else:
-        page = page_of(request, search.numbers())
+        page = page_of(request, search.numbers)
         numbers, count = list(page), page.paginator.count
-    runs = table.loaded(search.caller, list(dict.fromkeys(numbers)))
+    runs = table.loaded(list(dict.fromkeys(numbers)))
     chosen = table.columns_named(request.GET.getlist("column"))
     sorted_by = Key.of(sort.removeprefix("-")).narrowed() if (sort := request.GET.get("sort", "").strip()) else None
     columns = chosen if "column" in request.GET else _usual_columns(runs, search.keys)
@@ -163,7 +163,7 @@ def _choices(caller: Caller, request: HttpRequest, columns: list[Key]) -> dict[s
 
 def matching_numbers(request: HttpRequest) -> JsonResponse:
     """For "select all": an action then takes just the runs that matched when the user asked."""
-    return JsonResponse({"numbers": list(Search(caller_of(request), request.GET).numbers()[: bulk.BULK_RUNS])})
+    return JsonResponse({"numbers": Search(caller_of(request), request.GET).numbers[: bulk.BULK_RUNS]})
 
 
 @require_POST

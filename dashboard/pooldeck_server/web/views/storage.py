@@ -25,7 +25,7 @@ def storage_page(request: HttpRequest) -> HttpResponse:
             (project, records.get(project.pk, 0), files.get(project.pk, 0))
             for project in projects(caller).annotate(run_count=Count("runs"))
         ],
-        "largest": table.loaded(caller, list(Search(caller, {"sort": "-disk"}).numbers()[:LARGEST_RUNS])),
+        "largest": table.loaded(Search(caller, {"sort": "-disk"}).numbers[:LARGEST_RUNS]),
         "keep_runs_days": settings.KEEP_RUNS_DAYS,
         "keep_artifacts_days": settings.KEEP_ARTIFACTS_DAYS,
         "keep_tag": KEEP_TAG,

@@ -1,0 +1,1 @@
+"""Pooldeck and its peers, behind one interface."""
