@@ -33,8 +33,8 @@ def running(kind: type[T]) -> Iterator[T]:
 
 
 def _logging(tracker: Tracker) -> Figures:
-    _, spans = tracker.train(1, 1, 1000, pause_seconds=0.01)
-    figures = {"p50": 1000 * statistics.median(spans), "p99": 1000 * statistics.quantiles(spans, n=100)[98]}
+    rounds = [statistics.quantiles(tracker.train(1, 1, 1000, pause_seconds=0.01)[1], n=100) for _ in range(3)]
+    figures = {f"p{rank}": 1000 * statistics.median(one[rank - 1] for one in rounds) for rank in (50, 99)}
     figures["tight"] = 1000 * statistics.median(tracker.train(1, 1, 1000)[1])
     figures["import"] = 1000 * statistics.median(tracker.import_seconds() for _ in range(5))
 

@@ -153,6 +153,7 @@ REST_FRAMEWORK = {
     ],
     "DEFAULT_PERMISSION_CLASSES": ["pooldeck_server.api.authentication.IsCaller"],
     "DEFAULT_RENDERER_CLASSES": ["pooldeck_server.api.rendering.QuickJSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "pooldeck_server.api.rendering.LenientNegotiation",
     "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
     "DEFAULT_PAGINATION_CLASS": "pooldeck_server.api.paging.Pages",

@@ -138,7 +138,9 @@ def test_groups_count_average_and_lead_to_their_runs(cluster, runs):
 def test_a_csv_has_every_value_and_no_formula(cluster):
     params = {"=name": '=HYPERLINK("x")', "offset": -1.5, "minus": " -2+3", "layers": [1, 2], "說明": "a,\n'b"}
     cluster.finished(params, {"loss": -math.inf}, name="@home", flow="+flow", tags=["=a", "b"])
-    (row,) = csv.DictReader(io.StringIO(downloaded(cluster.api.get("/api/v1/runs/export/")).decode()))
+    (row,) = csv.DictReader(
+        io.StringIO(downloaded(cluster.api.get("/api/v1/runs/export/", HTTP_ACCEPT="text/csv")).decode())
+    )
     assert [row[key] for key in ("name", "flow", "tags", "metrics.loss")] == ["'@home", "'+flow", "'=a, b", "-inf"]
     assert [row[f"params.{name}"] for name in params] == ['\'=HYPERLINK("x")', "-1.5", "' -2+3", "[1, 2]", "a,\n'b"]
     chosen = downloaded(cluster.api.get("/api/v1/runs/export/?column=count(loss)")).decode().splitlines()

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from pooldeck.agent import workspace
 from pooldeck.supervisor import outcome, processes
 
 
@@ -38,3 +39,10 @@ def test_ps_describes_processes_where_there_is_no_proc():
     assert (own.parent, own.group, own.zombie) == (os.getppid(), os.getpgrp(), False)
     assert own.resident_bytes > 10**7
     assert own.cpu_seconds == pytest.approx(sum(os.times()[:2]), abs=2)
+
+
+def test_tidying_spares_the_folder_and_the_outbox_of_a_running_task(tmp_path):
+    for name in ("running", "running.outbox", "ended", "ended.outbox"):
+        (tmp_path / name).mkdir()
+    workspace.delete_old(tmp_path, keep_days=-1, in_use={"running"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["running", "running.outbox"]

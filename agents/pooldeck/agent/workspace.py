@@ -54,5 +54,6 @@ def _unpack(file: IO[bytes], folder: Path) -> None:
 
 def delete_old(work: Path, keep_days: float, in_use: Container[str]) -> None:
     for folder in work.iterdir():
-        if folder.name not in in_use and time.time() - folder.lstat().st_mtime > keep_days * 86400:
+        # By its stem, since an attempt's outbox lies beside its folder.
+        if folder.stem not in in_use and time.time() - folder.lstat().st_mtime > keep_days * 86400:
             shutil.rmtree(folder, ignore_errors=True)

@@ -14,7 +14,7 @@ _SHORTEST_VALUE = 8
 
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|password|passwd|passphrase|credentials?|authorization|apikey|token"
+    r"(?:secret|password|passwd|passphrase|apikey)$|(?:^|_)(?:secrets|credentials?|authorization|token"
     r"|(?:api|access|secret|private|auth|account|license|wandb|openai)_key)$"
 )
 # In a language model, a token is no secret.
@@ -46,9 +46,14 @@ def is_secret_name(name: str) -> bool:
 
 def learn(value: str) -> None:
     """From now on, leave this value out wherever it appears."""
-    if len(value) >= _SHORTEST_VALUE and value not in _known_values and not value.startswith(("/", "~/")):
+    if len(value) >= _SHORTEST_VALUE and value not in _known_values and not _is_path(value):
         _known_values.append(value)
         _known_values.sort(key=len, reverse=True)
+
+
+def _is_path(value: str) -> bool:
+    """As in GOOGLE_APPLICATION_CREDENTIALS. An AWS key may start with a slash too, so the file must exist."""
+    return value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (it never raises)
 
 
 def learn_environment() -> None:

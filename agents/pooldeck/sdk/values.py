@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
+import itertools
 import json
 import math
 import operator
@@ -102,6 +103,8 @@ def _plain(value: Any, name: str, depth: int, budget: list[int]) -> Any:
     if isinstance(value, (str, bytes)) and value and secrets.is_secret_name(name):
         secrets.learn(os.fsdecode(value))
         return secrets.MASK
+    if type(value) is int and "pass" in name.lower() and secrets.is_secret_name(name):
+        return secrets.MASK
     if value is None or isinstance(value, bool) or (isinstance(value, int) and value.bit_length() < 1024):
         return value
     if isinstance(value, float):
@@ -115,7 +118,7 @@ def _plain(value: Any, name: str, depth: int, budget: list[int]) -> Any:
         return {storable(str(key)): _plain(item, str(key), depth + 1, budget) for key, item in fields.items()}
     if isinstance(value, (Sequence, Set)):
         items = sorted(value, key=str) if isinstance(value, Set) else value
-        return [_plain(item, name, depth + 1, budget) for item in items]
+        return [_plain(item, name, depth + 1, budget) for item in itertools.islice(items, limits.PARAMS_BYTES // 2)]
     if (
         hasattr(value, "tolist")
         and not isinstance(value, type)

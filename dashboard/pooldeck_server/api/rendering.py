@@ -1,6 +1,8 @@
 from typing import Any
 
 import orjson
+from rest_framework.exceptions import NotAcceptable
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.renderers import JSONRenderer
 
 
@@ -13,3 +15,13 @@ class QuickJSONRenderer(JSONRenderer):
         except TypeError:
             # Such as a parameter beyond 64 bits.
             return super().render(data, *arguments, **options)
+
+
+class LenientNegotiation(DefaultContentNegotiation):
+    """Downloads have types of their own, so `Accept: text/csv` is no reason to refuse."""
+
+    def select_renderer(self, request: Any, renderers: Any, format_suffix: str | None = None) -> Any:
+        try:
+            return super().select_renderer(request, renderers, format_suffix)
+        except NotAcceptable:
+            return renderers[0], renderers[0].media_type

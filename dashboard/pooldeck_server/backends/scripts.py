@@ -84,7 +84,7 @@ def take_batch(caller: Caller, attempt_id: UUID, message: bytes, position: int, 
     found = Attempt.objects.filter(caller.sees("run__project_id"), uuid=attempt_id, node=None)
     attempt = found.select_related("run", "task").defer("run__params", "run__notes").first()
     if attempt is None:
-        raise NotFound("The server has no such attempt. Open it first.", "no_such_attempt")
+        raise NotFound("The server does not know this attempt; its run may have been deleted.", "no_such_attempt")
     selectors.require_change(caller, attempt.run, "log to")
     try:
         envelope, body = unwrap(message)

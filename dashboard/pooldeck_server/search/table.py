@@ -11,7 +11,7 @@ from django.db.models import QuerySet, prefetch_related_objects
 
 from pooldeck.protocol.params import flattened
 from pooldeck_server.accounts.caller import Caller
-from pooldeck_server.database import rows_among
+from pooldeck_server.database import rows, rows_among
 from pooldeck_server.errors import Refused
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Param, Provenance, Run, State, Tag
@@ -40,9 +40,7 @@ def loaded(numbers: Sequence[int]) -> list[Run]:
         prefetch_related_objects([run for run in found.values() if getattr(run, f"{field}_id")], field)
     for run in found.values():
         run.open_attempts, run.waiting_jobs, run.tag_names = [], [], []
-    for number, tag in rows_among(
-        "SELECT run_id, name FROM runs_tag WHERE run_id IN ({}) ORDER BY name", among=list(found)
-    ):
+    for number, tag in sorted(rows_among("SELECT run_id, name FROM runs_tag WHERE run_id IN ({})", among=list(found))):
         found[number].tag_names.append(tag)
     unsettled = [run for run in found.values() if run.state not in (State.COMPLETED, State.FAILED)]
     for run in unsettled:
@@ -62,7 +60,7 @@ def suggested_columns(shown: Sequence[Run], asked_about: Sequence[Key]) -> list[
     values = defaultdict(set)
     for run in shown:
         for name, value in flattened(run.params):
-            values[name].add(json.dumps(value)[:100])
+            values[name].add(repr(value)[:100])
     differing = [name for name, seen in values.items() if len(seen) > 1] or list(values)
     named = [
         Key(PARAMS, key.name) if key.source == EITHER and key.name in values else key.narrowed()
@@ -169,9 +167,9 @@ def _filter_for(key: Key, value: Any) -> str:
 
 def group_means(shown: Sequence[Group], key: Key) -> list[float | None]:
     """Of a metric's finite values, over each group's runs."""
-    sql = f"SELECT run_id, {key.statistic} FROM telemetry_metricsummary WHERE name = %s AND run_id IN ({{}})"
+    of_runs = dict(rows(f"SELECT run_id, {key.statistic} FROM telemetry_metricsummary WHERE name = %s", key.name))
     means: list[float | None] = []
     for group in shown:
-        values = [v for _, v in rows_among(sql, key.name, among=group.numbers) if v is not None and math.isfinite(v)]
+        values = [value for value in map(of_runs.get, group.numbers) if value is not None and math.isfinite(value)]
         means.append(sum(value / len(values) for value in values) if values else None)
     return means

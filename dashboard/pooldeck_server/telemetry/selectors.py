@@ -43,7 +43,9 @@ def summaries(
     wide = {run.pk for run in of_runs if most and names is None and run.metric_count > most}
     rest, named = [number for number in found if number not in wide], list(names or ())
     of_names = "" if names is None else f"name IN ({','.join(['%s'] * len(named)) or 'NULL'}) AND "
-    parts = [rows_among(f"{_SUMMARIES} WHERE {of_names}run_id IN ({{}}) ORDER BY id", *named, among=rest)]
+    # Ordered by run first, or the database would walk a name's index through every run that there is.
+    order = "run_id, id" if names is None else "run_id, name"
+    parts = [rows_among(f"{_SUMMARIES} WHERE {of_names}run_id IN ({{}}) ORDER BY {order}", *named, among=rest)]
     parts += [rows(f"{_SUMMARIES} WHERE run_id = %s ORDER BY name LIMIT %s", number, most) for number in wide]
     for run_id, name, last, low, high, mean, count in itertools.chain(*parts):
         found[run_id][name] = {"last": json_number(last), "min": low, "max": high, "mean": mean, "count": count}

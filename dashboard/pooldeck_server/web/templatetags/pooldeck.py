@@ -1,4 +1,5 @@
 import functools
+import html
 import json
 import math
 import re
@@ -76,6 +77,8 @@ def number(value: Any) -> str:
 @register.filter
 def param(value: Any) -> str:
     """As it was given: a parameter is never rounded."""
+    if type(value) in (int, float):
+        return repr(value)
     text = (
         "–" if value is ABSENT else value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
     )
@@ -91,7 +94,7 @@ def metric(value: Any) -> str:
 def cell(run: Run, key: Key, value: Any) -> SafeString:
     kind = FIELDS[key.name] if key.source == FIELD else key.source
     if value is ABSENT:
-        content: str = mark_safe('<span class="muted">–</span>')
+        content = '<span class="muted">–</span>'
     elif kind == "date":
         content = ago(value)
     elif kind == "duration":
@@ -101,9 +104,10 @@ def cell(run: Run, key: Key, value: Any) -> SafeString:
     elif kind == METRICS:
         content = number(value)
     else:
-        text = value[:10] if key == Key(FIELD, "commit") else param(value)[:200]
-        content = format_html('<span class="clipped" title="{0}">{0}</span>', text)
-    return format_html('<td class="{}">{}</td>', "muted" if kind == "date" else alignment(key), content)
+        text = html.escape(value[:10] if kind == "word" and key.name == "commit" else param(value)[:200])
+        content = f'<span class="clipped" title="{text}">{text}</span>'
+    # Everything above is ours or escaped; format_html would double the time of a page's hundreds of cells.
+    return mark_safe(f'<td class="{"muted" if kind == "date" else alignment(key)}">{content}</td>')
 
 
 @register.filter
@@ -170,6 +174,7 @@ def nav_link(context: Any, url_name: str, label: str, icon_name: str = "", exact
 
 
 @register.simple_tag
+@functools.cache
 def state(name: str) -> SafeString:
     """By icon and word as well as colour."""
     return format_html('<span class="state is-{0}">{1}{0}</span>', name, _icon(STATE_ICONS[name]))

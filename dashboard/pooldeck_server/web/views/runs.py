@@ -101,7 +101,7 @@ def log_page(request: HttpRequest, run: str) -> HttpResponse:
 
 def code_page(request: HttpRequest, run: str) -> HttpResponse:
     context = run_context(request, run)
-    starts = list(context["run"].provenances.all()[:100])
+    starts = list(context["run"].provenances.reverse()[:100])[::-1]
     chosen = next((one for one in starts if str(one.pk) == request.GET.get("start")), starts[-1] if starts else None)
     diff = chosen.diff.text.split("\n")[:-1] if chosen and chosen.diff else []
     if "patch" in request.GET:
