@@ -14,7 +14,7 @@ const THROTTLE_REASONS = [
 function number(value) {
   const size = Math.abs(value);
   if (!Number.isFinite(value)) return String(value);
-  if (size >= 1e15 || (size < 1e-4 && size > 0)) return value.toExponential(3);
+  if (size >= 1e15 || (size < 1e-4 && size > 0)) return Number(value.toPrecision(4)) === value ? value.toExponential() : value.toExponential(3);
   if (size >= 1000) return whole.format(value);
   // A rounded figure keeps its trailing zeros, and so its width; an exact one such as 0.001 needs none.
   const rounded = value.toPrecision(4);

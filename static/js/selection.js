@@ -8,7 +8,8 @@ const BULK_RUNS = 10000;
 const boxes = () => [...document.querySelectorAll("[data-pick]")];
 
 class RunSelection extends HTMLElement {
-  #picked = new Set();
+  // The user may have been quicker than this script.
+  #picked = new Set(boxes().filter((box) => box.checked).map((box) => box.value));
   #lastClicked = null;
 
   constructor() {

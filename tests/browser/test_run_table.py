@@ -96,6 +96,6 @@ def test_a_run_is_named_repeated_and_deleted_from_its_page(lab, visit):
     page.get_by_role("button", name="Run again").click()
     expect(page.locator("h1")).to_contain_text(f"#{run['number'] + 1}")
     expect(page.locator("h1 .state")).to_have_text("completed")
-    page.get_by_role("button", name="Delete", exact=True).click()
     page.get_by_role("button", name="Delete run").click()
+    page.get_by_role("dialog").get_by_role("button", name="Delete run").click()
     expect(page.locator(".run .number")).to_have_text([f"#{run['number']}"])

@@ -74,13 +74,14 @@ def test_revoking_a_token_closes_its_open_socket(lab):
 def test_another_projects_run_is_refused_also_when_access_ends_midway(lab):
     run = lab.submit("print('secret')")
     lab.wait_for(run, "completed")
-    topics = [f"run/{run}", *(f"{view}/attempt/{lab.attempt(run)['id']}" for view in ("card", "log", "points"))]
+    topics = [f"{view}/attempt/{lab.attempt(run)['id']}" for view in ("card", "points")]
+    topics += [f"{about}/{run}" for about in ("run", "log/run", "metrics/run")]
     with dial(lab, Cookie=cookie_from(lab.add_user("visitor")), Origin=lab.url) as viewer:
         assert {subscribe(viewer, topic)["type"] for topic in [*topics, "agent/1", "access", "card/x"]} == {"refused"}
 
     lab.api.put("projects/default/members/visitor/", json={"role": "viewer"}).raise_for_status()
     with dial(lab, Cookie=cookie_from(lab.post("sign-in-links/", username="visitor")["url"]), Origin=lab.url) as viewer:
-        assert subscribe(viewer, topics[2])["lines"][0]["text"] == "secret"
+        assert subscribe(viewer, topics[0])["line"] == "secret"
         lab.api.delete("projects/default/members/visitor/").raise_for_status()
         assert news(viewer)["type"] == "refused"
 

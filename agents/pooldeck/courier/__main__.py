@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -5,3 +6,5 @@ from pooldeck.courier.parcel import Parcel
 from pooldeck.courier.rounds import Courier
 
 Courier(Parcel(Path(sys.argv[-2])), int(sys.argv[-1])).run()
+# Its script may be waiting, and threads that still sample or upload have nothing to save.
+os._exit(0)

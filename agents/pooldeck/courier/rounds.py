@@ -85,7 +85,8 @@ class Courier:
         if not belongs_to(self._parcel, api, asked=False):
             raise PooldeckError(f"This run is for {self._parcel.accepted_by() or address.url}. Sign in there again.")
         # A node's account may be shared, and a task must not deliver others' runs as its own.
-        may_tidy = self._backlog is None and not sign_in.token.startswith(_TASK_TOKEN_PREFIX)
+        is_tidying = self._backlog is not None and self._backlog.is_alive()
+        may_tidy = not is_tidying and not sign_in.token.startswith(_TASK_TOKEN_PREFIX)
         others = [other for other in parcel.waiting() if other.folder != self._parcel.folder] if may_tidy else []
         # A resumed run's steps go on from those of its earlier attempts.
         for _ in backlog.deliver(filter(self._is_earlier_attempt, others), api, _notice, asked=True):

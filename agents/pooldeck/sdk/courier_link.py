@@ -64,6 +64,16 @@ class CourierLink:
         self._starts = STARTS
 
     def wait(self) -> None:
+        try:
+            self._wait_for_delivery()
+        finally:
+            if self._process and self._process.stdout:
+                self._process.stdout.close()
+                # It leaves at once, unless it has other runs to deliver.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(0.2)
+
+    def _wait_for_delivery(self) -> None:
         self._deadline = time.monotonic() + PATIENCE_SECONDS
         explain_at = time.monotonic() + 3
         while not self.is_done and self._listen(min(1.0, self._deadline - time.monotonic())):

@@ -60,7 +60,7 @@ def init(
             )
         run.update(params, tags=tags, notes=notes, name=name)
         if run._session and not run._session.defers:
-            run._session.describe(provenance=dataclasses.asdict(provenance.gather(git)))
+            record_provenance(run._session, git)
     except Exception as error:
         report("`init`", error)
     _current = run
@@ -83,6 +83,11 @@ def finish(exit_code: int = 0) -> None:
 
 def active_run() -> Run | None:
     return _current if _current and _current._session and not _current._session.is_over else None
+
+
+@never_raises
+def record_provenance(session: Session, with_git: bool) -> None:
+    session.describe(provenance=dataclasses.asdict(provenance.gather(with_git)))
 
 
 def _id_of(given: object, project: str) -> str | None:

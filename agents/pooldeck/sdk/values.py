@@ -81,11 +81,12 @@ def step_of(given: Any) -> int | None:
 
 
 def params_of(given: Any) -> dict[str, Any]:
-    params = _plain(given, "", 0, [10 * limits.PARAMS_BYTES])
-    if not isinstance(params, dict):
+    fields = _fields_of(given)
+    if fields is None:
         raise PooldeckError(f"Parameters are a dict, a dataclass or an argparse namespace, not {type(given).__name__}.")
     kept, count, size_bytes = {}, 0, 0
-    for name, value in params.items():
+    for key, item in fields.items():
+        name, value = storable(str(key)), _plain(item, str(key), 1, [limits.PARAMS_BYTES // 2])
         more_count, more_bytes = len(list(flattened({name: value}))), len(json.dumps({name: value}))
         if count + more_count <= limits.PARAMS and size_bytes + more_bytes <= limits.PARAMS_BYTES:
             kept[name], count, size_bytes = value, count + more_count, size_bytes + more_bytes
@@ -96,8 +97,8 @@ def params_of(given: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, name: str, depth: int, budget: list[int]) -> Any:
-    """`budget` ends the walk of a structure that holds itself many times over."""
-    budget[0] -= 20
+    """`budget` counts the values that may still be visited, for a structure that holds itself many times over."""
+    budget[0] -= 1
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, (str, bytes)) and value and secrets.is_secret_name(name):
