@@ -43,6 +43,12 @@ def test_no_route_answers_without_a_user_or_token(run):
             assert turned_away or response.status_code == 401, (path, response.status_code)
 
 
+def test_no_route_fails_on_a_method_that_it_does_not_expect(cluster, run):
+    for path in every_path():
+        for request in (cluster.api.options, cluster.api.head, cluster.api.put, cluster.api.patch):
+            assert request(f"/{path}").status_code < 500, path
+
+
 def test_health_needs_no_token(cluster):
     assert Client().get("/healthz").json() == {"status": "ok"}
 

@@ -97,6 +97,7 @@ def test_content_that_went_missing_says_so_and_is_mended_by_another_upload(clust
     [
         ("notes.txt", b"<b>bold</b>", "<pre>&lt;b&gt;bold"),
         ("TABLE.CSV", b'\xef\xbb\xbfname,n\r\n\r\n"a,b",1\r\n', "<tr><th>name</th><th>n</th></tr><tr><td>a,b</td>"),
+        ("saved.csv", b"name;share\ncat;0,5\n;\n", "<tr><td>cat</td><td>0,5</td></tr></table>"),
         ("long.log", b"x" * 300_000, "This is its beginning"),
         ("no-ending", PNG, "<img src"),
         ("report.html", b"<p>", 'sandbox="allow-scripts"'),

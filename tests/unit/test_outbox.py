@@ -120,3 +120,12 @@ def test_a_link_or_a_pipe_in_place_of_a_segment_is_not_read(tmp_path):
     layout.segment_path(tmp_path, 0).symlink_to(layout.segment_path(other, 0))
     os.mkfifo(layout.segment_path(tmp_path, 1))
     assert [batch.metrics for batch in read_all(tmp_path)[0]] == [{}]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_reads_only_what_the_outboxs_owner_has_written(tmp_path):
+    OutboxWriter(tmp_path).points(layout.METRICS, 0, ["loss"], [1.0])
+    os.chown(tmp_path, 65534, 65534)
+    assert read_all(tmp_path)[0] == []
+    os.chown(layout.segment_path(tmp_path, 0), 65534, 65534)
+    assert points(read_all(tmp_path)[0], "loss") == [(0, 1.0)]

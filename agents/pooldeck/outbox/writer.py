@@ -40,6 +40,7 @@ class OutboxWriter:
         self._segment, self._segment_bytes = 0, layout.SEGMENT_BYTES
         self._descriptor: int | None = None
         self._full_until_us = 0
+        self._dropped = 0
         self.begin_in_this_process()
         _writers.add(self)
 

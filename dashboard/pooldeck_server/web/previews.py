@@ -13,7 +13,7 @@ TEXT_BYTES = 200 * 1024
 TABLE_ROWS = 200
 TABLE_COLUMNS = 50
 EMBEDDED_BYTES = 50 * 1024 * 1024
-_DELIMITERS = {"text/csv": ",", "text/tab-separated-values": "\t"}
+_TABLE_TYPES = ("text/csv", "text/tab-separated-values")
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ def of(artifact: Artifact) -> Preview:
     if b"\0" in head:
         return Preview()
     text, is_cut = head.decode("utf-8-sig", "replace"), size_bytes > len(head)
-    if media_type in _DELIMITERS:
+    if media_type in _TABLE_TYPES:
         with contextlib.suppress(csv.Error):
-            reader = filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=_DELIMITERS[media_type]))
-            rows = list(itertools.islice(reader, TABLE_ROWS + 1))
+            # Many spreadsheets save with semicolons, and then a comma is a decimal point.
+            delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+            rows = list(itertools.islice((row for row in reader if "".join(row).strip()), TABLE_ROWS + 1))
             # The last row is one too many, or may end halfway.
             whole = rows[:-1] if is_cut or len(rows) > TABLE_ROWS else rows
             is_cut = whole != rows or any(len(row) > TABLE_COLUMNS for row in rows)
