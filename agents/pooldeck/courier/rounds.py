@@ -46,6 +46,9 @@ class Courier:
         claim = self._parcel.claim(wait=True)
         assert claim is not None
         with claim:
+            # A script that is killed at once may be found by another courier first.
+            if not self._parcel.exists():
+                return
             self._watch.start()
             threading.Thread(target=self._send_files, daemon=True).start()
             _say(signals.DONE, self._deliver())

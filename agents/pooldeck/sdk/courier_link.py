@@ -43,9 +43,11 @@ class CourierLink:
         self.look()
 
     def look(self) -> None:
-        """Print what the courier has said, and replace one that has died. This never blocks."""
+        """Print what the courier has said, and replace one that has died. This never waits for the server."""
         self._listen(0)
-        if not self.is_done and self._starts < STARTS and (self._process is None or self._process.poll() is not None):
+        if self.is_done:
+            self._let_go()
+        elif self._starts < STARTS and (self._process is None or self._process.poll() is not None):
             self._starts += 1
             self._start()
 
@@ -57,7 +59,6 @@ class CourierLink:
             self._fault_log.close()
             _fault_log_of = None
         self.look()
-        self._lock.close()
         if self._process and self._process.stdin:
             with contextlib.suppress(OSError), self._process.stdin as pipe:
                 pipe.write(b".")
@@ -67,11 +68,16 @@ class CourierLink:
         try:
             self._wait_for_delivery()
         finally:
-            if self._process and self._process.stdout:
-                self._process.stdout.close()
-                # It leaves at once, unless it has other runs to deliver.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(0.2)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        # Only now, or another script's courier could take the run from under ours.
+        self._lock.close()
+        if self._process and self._process.stdout and not self._process.stdout.closed:
+            self._process.stdout.close()
+            # It leaves at once, unless it has other runs to deliver.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.2)
 
     def _wait_for_delivery(self) -> None:
         self._deadline = time.monotonic() + PATIENCE_SECONDS

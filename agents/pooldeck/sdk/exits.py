@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import traceback
+from types import FrameType
 from typing import Any, Callable, NoReturn
 
 from pooldeck.protocol.batch import Ended
@@ -47,9 +48,17 @@ def watch(on_exit: Callable[[Ended], None]) -> None:
         atexit.register(_at_exit, on_exit)
     util = sys.modules.get("multiprocessing.util")
     if _watched_pid != os.getpid() and util and util.process.parent_process():
-        # A forked worker leaves through os._exit, and runs only these, while its exception is under way.
-        util.Finalize(None, lambda: on_exit(of_exception(sys.exc_info()[1])), exitpriority=0)
+        # A forked worker leaves through os._exit, and runs only these.
+        start = util.process.BaseProcess._bootstrap.__code__
+        frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is start]
+        util.Finalize(None, lambda: on_exit(_of_worker(frames)), exitpriority=0)
     _watched_pid = os.getpid()
+
+
+def _of_worker(frames: list[FrameType]) -> Ended:
+    """Before Python 3.12.4 its exception is still under way. Since then, only its frame has the outcome."""
+    error = sys.exc_info()[1]
+    return of_exception(error) if error or not frames else of_code(frames[0].f_locals.get("exitcode"))
 
 
 def _at_exit(on_exit: Callable[[Ended], None]) -> None:

@@ -24,6 +24,8 @@ from pooldeck.sdk.notices import never_raises, report, say, warn_once
 from pooldeck.sdk.run import Run
 from pooldeck.sdk.session import Session
 
+UNDELIVERED_RUNS = 16
+
 _current: Run | None = None
 _sessions: list[Session] = []
 
@@ -40,7 +42,7 @@ def init(
     console: bool = True,
     git: bool = True,
 ) -> Run:
-    """Start a run, or inside a pool's task join that task's. It never raises, and never waits for the server.
+    """Start a run, or inside a pool's task join that task's. It never raises, and needs no server.
 
     `id` resumes the run that has it, or starts one with it: a run's `id`, or any text of your own.
     `console` and `git` turn off the recording of output, and of the commit and its diff.
@@ -123,6 +125,9 @@ def _start(run_id: str | None, project: str, flow: str, records_console: bool) -
     run = Run(run_id, f"{url}/runs/{run_id}/" if url else None, session)
     for earlier in _sessions:
         earlier.look()
+    # Each has a process, and a loop can start runs faster than those deliver them.
+    for earlier in [one for one in _sessions if one.is_over and not one.is_delivered][:-UNDELIVERED_RUNS]:
+        earlier.wait()
     _sessions[:] = [*(one for one in _sessions if one.is_own and not one.is_delivered), session]
     exits.watch(_finish_all)
     # A loop that starts run after run without `finish` leaves none of them running.
