@@ -41,15 +41,18 @@ def test_a_hash_gives_nothing_of_another_project(cluster, script):
 
 
 def test_a_newer_file_replaces_the_older_and_frees_it_while_steps_stay_apart(cluster, script, stored_files):
-    script.upload("last.pt", b"one")
-    script.upload("last.pt", b"three")
-    script.upload("last.pt", b"three", age_seconds=60)
+    def logged(seconds):
+        return {"attempt": script.opening["attempt"], "elapsed_seconds": seconds}
+
+    script.upload("last.pt", b"one", **logged(1))
+    script.upload("last.pt", b"three", **logged(1.001))
+    script.upload("last.pt", b"three", **logged(1.001))
     script.upload("last.pt", b"at 5", step=5)
     cluster.tick()
     storage.remove_discarded(cluster.now)
     assert stored_files() == [b"at 5", b"three"]
     assert (script.shown["artifact_count"], script.shown["size_bytes"]) == (2, 9)
-    assert script.upload("last.pt", b"stale", age_seconds=60).json()["size_bytes"] == 5
+    assert script.upload("last.pt", b"stale", **logged(1)).json()["size_bytes"] == 5
 
 
 @pytest.mark.parametrize(

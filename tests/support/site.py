@@ -130,9 +130,7 @@ class Site:
     def start_script(self, source, *arguments, cwd=None, launcher=(), **env):
         """A user's script outside any pool, which has `pooldeck` imported and finds this site's sign-in."""
         path = Path(cwd or self.folder, f"script_{len(self.processes)}.py")
-        # Tests that were started with `&` would hand SIGINT down ignored.
-        start = "import pooldeck, signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-        path.write_text(f"{start}\n{textwrap.dedent(source)}")
+        path.write_text(f"import pooldeck\n{textwrap.dedent(source)}")
         return self.spawn([sys.executable, *launcher, path, *arguments], cwd=cwd, **env)
 
     def run_script(self, source, *arguments, code=0, **options):

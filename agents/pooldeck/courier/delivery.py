@@ -56,7 +56,9 @@ class Delivery:
         self._on_notice, self._on_progress = on_notice, on_progress
         self._attempt = address.opening.attempt
         self._reader = OutboxReader(parcel.folder, address.origin_us)
-        self._uploader = Uploader(parcel.folder, address.opening.run, self._count_refused_file, on_progress)
+        self._uploader = Uploader(
+            parcel.folder, address.opening.run, self._attempt, address.origin_us, self._count_refused_file, on_progress
+        )
         opening = dataclasses.replace(address.opening, project=project or address.opening.project)
         self.receipt = load(Receipt, api.post("attempts/", **dataclasses.asdict(opening), sent_at=time.time()))
         parcel.mark_accepted(api.url)

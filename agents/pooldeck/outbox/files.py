@@ -23,8 +23,7 @@ SPARE_DISK_BYTES = limits.GIB // 4
 class Label:
     name: str
     kind: str
-    # Unix seconds, by the script's clock.
-    logged_at: float
+    logged_us: int
     step: Optional[int] = None  # noqa: UP045 (read at run time, on Python 3.8)
     step_is_counted: bool = False
     caption: str = ""

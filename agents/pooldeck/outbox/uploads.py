@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from pathlib import Path
 from typing import BinaryIO, Callable
 
@@ -36,11 +35,14 @@ class Uploader:
         self,
         folder: Path,
         run_id: str,
+        attempt_id: str,
+        origin_us: int,
         on_refusal: Callable[[str], None],
         on_progress: Callable[[float], None] = lambda _: None,
     ) -> None:
         self._folder = folder
         self._route = f"runs/{run_id}/artifacts/"
+        self._attempt_id, self._origin_us = attempt_id, origin_us
         self._on_refusal = on_refusal
         self._on_progress = on_progress
 
@@ -70,7 +72,8 @@ class Uploader:
             "sha256": digest.hexdigest(),
             "step": None if label.step is None else label.step + (first_step if label.step_is_counted else 0),
             "caption": label.caption or None,
-            "age_seconds": max(0.0, time.time() - label.logged_at),
+            "attempt": self._attempt_id,
+            "elapsed_seconds": max(0, label.logged_us - self._origin_us) / 1e6,
         }
         if size_bytes >= ASK_FIRST_BYTES:
             try:

@@ -3,12 +3,12 @@ from __future__ import annotations
 import html
 import itertools
 import os
-import time
 from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping
 
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox.files import Label
+from pooldeck.outbox.layout import now_us
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended
 from pooldeck.protocol.records import storable
@@ -72,9 +72,7 @@ class Run:
         elif session := self._session:
             given = None if step is None else values.step_of(step)
             at, is_counted = (max(0, session.last_step), session.step_is_counted) if given is None else (given, False)
-            label = Label(
-                str(name), "image", time.time(), at, is_counted, storable(str(caption))[: limits.CAPTION_CHARS]
-            )
+            label = Label(str(name), "image", now_us(), at, is_counted, storable(str(caption))[: limits.CAPTION_CHARS])
             session.stage(label, images.content_of(image))
 
     @never_raises
@@ -91,7 +89,7 @@ class Run:
         at = None if step is None else values.step_of(step)
         if self._session:
             for file in sorted(found):
-                label = Label((top / file.relative_to(source)).as_posix(), "file", time.time(), at)
+                label = Label((top / file.relative_to(source)).as_posix(), "file", now_us(), at)
                 never_raises(self._session.stage)(label, file)
 
     @never_raises

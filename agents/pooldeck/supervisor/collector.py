@@ -80,7 +80,13 @@ class Collector:
         from pooldeck.outbox.uploads import Uploader
 
         api = Api(SignIn(self._env["POOLDECK_URL"], self._env["POOLDECK_TOKEN"]))
-        uploader = Uploader(self.folder, self._env["POOLDECK_RUN_ID"], self._count_refusal)
+        uploader = Uploader(
+            self.folder,
+            self._env["POOLDECK_RUN_ID"],
+            self._env["POOLDECK_ATTEMPT_ID"],
+            self._recorder.origin_us,
+            self._count_refusal,
+        )
         while True:
             is_last_round = self._task_has_ended.is_set()
             try:

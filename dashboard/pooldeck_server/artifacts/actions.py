@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import IO
+from uuid import UUID
 
 from django.db import transaction
 from django.db.models import Count, F, QuerySet, Sum
@@ -27,8 +28,9 @@ class NewArtifact:
     kind: str = Artifact.Kind.FILE
     step: int | None = None
     caption: str = ""
-    # How long ago it was logged: it may have waited in an outbox.
-    age_seconds: float = 0
+    # When it was logged, from that attempt's start. Its time of arrival says nothing: uploads differ in length.
+    attempt: UUID | None = None
+    elapsed_seconds: float = 0
 
 
 def add(caller: Caller, run: Run, new: NewArtifact, content: IO[bytes] | None) -> Artifact:
@@ -39,7 +41,8 @@ def add(caller: Caller, run: Run, new: NewArtifact, content: IO[bytes] | None) -
         raise Refused("An image needs a step.")
     if run.artifact_count >= ARTIFACTS_PER_RUN:
         raise Conflict(f"The run has {ARTIFACTS_PER_RUN:,} files and images, which is the most. Delete some.")
-    logged_at = timezone.now() - timedelta(seconds=new.age_seconds)
+    attempt = run.attempts.filter(uuid=new.attempt).first() if new.attempt else None
+    logged_at = attempt.origin + timedelta(seconds=new.elapsed_seconds) if attempt else timezone.now()
     blob = (
         storage.held(run.project, new.sha256)
         if content is None

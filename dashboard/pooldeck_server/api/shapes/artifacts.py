@@ -31,7 +31,10 @@ class NewArtifact(Input):
     kind = serializers.ChoiceField(Artifact.Kind.choices, default=Artifact.Kind.FILE)
     step = serializers.IntegerField(**_STEP)
     caption = serializers.CharField(required=False, allow_blank=True, max_length=limits.CAPTION_CHARS)
-    age_seconds = FiniteField(required=False, min_value=0, max_value=limits.ELAPSED_SECONDS)
+    attempt = serializers.UUIDField(required=False, help_text="The one that logged it, if it was not logged just now.")
+    elapsed_seconds = FiniteField(
+        required=False, help_text="From that attempt's start.", min_value=0, max_value=limits.ELAPSED_SECONDS
+    )
 
 
 class ArtifactChoice(Input):
