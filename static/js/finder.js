@@ -42,10 +42,14 @@ async function findColumns(input) {
   }
 }
 
-document.addEventListener("input", ({ target }) => {
-  if (target.matches("[data-completes]")) complete(target);
-  if (target.matches("[data-finds-columns]")) findColumns(target);
-});
+function offerNames(field) {
+  if (field.matches("[data-completes]")) complete(field);
+  if (field.matches("[data-finds-columns]")) findColumns(field);
+}
+
+document.addEventListener("input", ({ target }) => offerNames(target));
+// The user may have been quicker than this script.
+offerNames(document.activeElement);
 
 const faulty = document.querySelector("[data-fault-at]");
 if (faulty) {
