@@ -73,6 +73,6 @@ def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_
     wait_until(lambda: state() == "lost")
     ip("-n", hosts[1], "link", "set", "cable", "up")
     wait_until(lambda: state() == "running")
-    (next(site.folder.glob("node/agents/remote/*/work/*")) / "done").touch()
+    next(site.folder.glob("node/agents/remote/*/work/*/job.sh")).with_name("done").touch()
     wait_until(lambda: state() == "completed")
     assert list(site.folder.glob("node/agent-python/lib/*/site-packages/pooldeck_server/static/vendor/uplot.js"))
