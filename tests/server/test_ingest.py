@@ -6,7 +6,6 @@ import pytest
 from pooldeck.protocol.batch import Batch, Envelope, encode
 from pooldeck.protocol.messages import GpuReading
 from pooldeck_server.backends import agents
-from pooldeck_server.runs import actions
 from pooldeck_server.telemetry import log_blocks, sealing
 from pooldeck_server.telemetry.ingest import OutOfOrder
 from pooldeck_server.telemetry.models import Chunk, JournalEntry
@@ -113,8 +112,9 @@ def test_a_spike_survives_at_every_zoom_across_chunks_and_journal(run, monkeypat
 
 def test_after_a_resume_the_newest_attempt_wins_and_the_older_stays_viewable(cluster, run):
     run.log(loss={1: 1.0, 2: 1.0, 3: 1.0})
-    actions.assign(run.row.jobs.get(), run.attempt.node, [], cluster.now)
-    run.seq = 0
+    run.exit(reason="lease_expired")
+    cluster.tick()
+    run.start()
     run.log(loss={2: 2.0})
     assert run.series("loss")["last"] == [1.0, 2.0]
     assert run.series("loss", attempt=1)["last"] == [1.0, 1.0, 1.0]

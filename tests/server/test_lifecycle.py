@@ -28,7 +28,7 @@ def test_a_gpu_is_reused_only_after_its_holder_has_exited(cluster):
     first.cancel()
     cluster.tick()
     assert (first.state, node.wanted[0].stop) == ("running", True)
-    assert second.shown["waiting_reason"] == "Needs 1 GPU on one node; node-1 has 0 free."
+    assert second.shown["waiting_reason"] == "It starts when the jobs that are being stopped have exited."
 
     first.exit(None, reason="cancelled")
     cluster.tick()

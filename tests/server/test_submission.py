@@ -18,7 +18,7 @@ def post(cluster, path, **content):
     [
         ({"pool": "gpus"}, 404, "no pool named 'gpus'. The pools are: lab."),
         ({"project": "other"}, 404, "Your projects: default."),
-        ({"gpus": 3}, 409, "no node with 3 GPUs; its largest has 2 × Test Card, 8 CPUs, 64 GB"),
+        ({"gpus": 3}, 409, "has 2 GPUs (1 node of 2), and this asks for 3"),
         ({"cpus": 9}, 409, "no node with 9 CPUs"),
         ({"memory_bytes": 2**40}, 409, "1 TB of memory"),
         ({"gpus": -1}, 400, "gpus: "),

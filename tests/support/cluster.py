@@ -1,5 +1,6 @@
 """The server's real actions and database, with a clock that tests move and agents that they play."""
 
+import functools
 import hashlib
 import time
 import uuid
@@ -80,6 +81,19 @@ class Cluster:
         run = submit_command(by or self.admin, CommandRequest(**{"command": ["python", "train.py"], **request}))
         return PlayedRun(self, run.pk)
 
+    def gang(self, **request):
+        run = self.submit(**request)
+        self.tick()
+        run.start_ranks()
+        return run
+
+    def wait(self, seconds, *heard):
+        """These agents stay in touch meanwhile."""
+        self.now += timedelta(seconds=seconds)
+        for agent in heard:
+            agent.beat()
+        self.tick()
+
     def running(self, **request):
         run = self.submit(**request)
         self.tick()
@@ -101,6 +115,7 @@ class Cluster:
     def tick(self, seconds=0):
         self.now = max(self.now, timezone.now()) + timedelta(seconds=seconds)
         liveness.mark_silent_nodes(self.now, self.listening_since)
+        liveness.give_up_on_silent_nodes(self.now, self.listening_since)
         liveness.mark_silent_scripts(self.now, self.listening_since)
         dispatch(self.now)
 
@@ -119,8 +134,8 @@ class PlayedAgent:
         cards = [
             GpuInfo(f"GPU-{self.node.name}-{i}", i, "Test Card", 24 * GIB, "8.6", 300, simulated) for i in range(gpus)
         ]
-        machine = {"protocol": 1, "cpus": 8, "memory_bytes": 64 * GIB, "isolated": True, **changes}
-        hello = Hello(agent_version="0", hostname="h", os="Linux", platform="linux-x86_64", gpus=cards, **machine)
+        machine = {"protocol": 1, "hostname": "h", "cpus": 8, "memory_bytes": 64 * GIB, "isolated": True, **changes}
+        hello = Hello(agent_version="0", os="Linux", platform="linux-x86_64", gpus=cards, **machine)
         agents.greet(self.link, hello, Status(self.cluster.now.timestamp(), 5.0, GIB), self.cluster.now)
 
     def beat(self, clock_error_seconds=0, **status):
@@ -134,10 +149,32 @@ class PlayedAgent:
 
 
 class PlayedRun:
-    """A run with one task, and the supervisor of that task."""
+    """A run with one task, or one rank of a gang, and the supervisor of that task."""
 
-    def __init__(self, cluster, number):
-        self.cluster, self.number, self.seq = cluster, number, 0
+    def __init__(self, cluster, number, rank=None):
+        self.cluster, self.number, self.rank, self.seq = cluster, number, rank, 0
+
+    @functools.cached_property
+    def ranks(self):
+        return [PlayedRun(self.cluster, self.number, rank) for rank in range(self.job.nodes)]
+
+    @property
+    def job(self):
+        return self.row.jobs.get()
+
+    @property
+    def states(self):
+        return list(self.row.tasks.values_list("state", flat=True))
+
+    @property
+    def assignment(self):
+        wanted = agents.wanted(self._link).assignments
+        return next(one for one in wanted if one.attempt == str(self.attempt.uuid))
+
+    @property
+    def _link(self):
+        node = self.attempt.node
+        return agents.Link(node.pk, node.credential_digest, node.connection)
 
     @property
     def row(self):
@@ -145,7 +182,7 @@ class PlayedRun:
 
     @property
     def attempt(self):
-        return self.row.attempts.last()
+        return self.row.attempts.filter(**({} if self.rank is None else {"task__rank": self.rank})).last()
 
     @property
     def shown(self):
@@ -156,16 +193,27 @@ class PlayedRun:
         return self.row.state
 
     def deliver(self, body, seq, previous):
-        attempt = self.attempt
-        link = agents.Link(attempt.node_id, attempt.node.credential_digest, attempt.node.connection)
-        return agents.take_batch(link, Envelope(str(attempt.uuid), seq, previous).wrap(body), self.cluster.now)
+        message = Envelope(str(self.attempt.uuid), seq, previous).wrap(body)
+        return agents.take_batch(self._link, message, self.cluster.now)
 
     def send(self, batch):
         self.seq += 1
         return self.deliver(batch if isinstance(batch, bytes) else encode(batch), self.seq, self.seq - 1)
 
-    def start(self, clock_error_seconds=0):
-        self.send(Batch(started=Started(self.cluster.now.timestamp() + clock_error_seconds)))
+    def start(self, clock_error_seconds=0, **report):
+        if self.attempt.number > 1 and self.attempt.state == "assigned":
+            self.seq = 0
+        self.send(Batch(started=Started(self.cluster.now.timestamp() + clock_error_seconds, **report)))
+
+    def start_ranks(self):
+        for rank in self.ranks:
+            rank.start(master_port=20_000)
+
+    def stop_ranks(self):
+        """Those that have been told to."""
+        for rank in self.ranks:
+            if rank.attempt.state != "ended" and not rank.attempt.node.silent and rank.assignment.stop:
+                rank.exit(None, max(0.001, (self.cluster.now - rank.attempt.origin).total_seconds()), "cancelled")
 
     def log(self, **series):
         return self.send(Batch(metrics=columns(series)))

@@ -39,6 +39,9 @@ class Site:
     def __init__(self, folder, **settings):
         self.folder = Path(folder)
         self.home = self.folder / "home"
+        # What `~` means to tasks.
+        self.user_home = self.folder / "user"
+        self.user_home.mkdir(exist_ok=True)
         self.settings = settings
         self.port = 0
         self.server = None
@@ -76,7 +79,7 @@ class Site:
 
     def start_server(self, *flags, agent=False):
         flags = [*flags, "--no-browser", *([] if agent else ["--no-agent"])]
-        return self.attach(self.spawn([*POOLDECK, "up", "--port", self.port, *flags]))
+        return self.attach(self.spawn([*POOLDECK, "up", "--port", self.port, *flags], HOME=self.user_home))
 
     def attach(self, server):
         self.server = server
@@ -93,7 +96,8 @@ class Site:
         return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, limits=limits, timeout=60, trust_env=False)
 
     def start_agent(self, *flags, pool="lab", name="node-1", **env):
-        agent = self.spawn([*POOLDECK, "agent", "--pool", pool, "--name", name, *flags], **env)
+        command = [*POOLDECK, "agent", "--pool", pool, "--name", name, *flags]
+        agent = self.spawn(command, **{"HOME": self.user_home, **env})
         self.wait_for_output(agent, "is online")
         return agent
 

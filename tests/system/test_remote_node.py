@@ -62,7 +62,7 @@ def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_
     # The node reaches no package index, so it borrows this environment's copies of the dependencies.
     packages = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
     offline = {"PYTHONPATH": packages, "PIP_NO_INDEX": "1", "POOLDECK_HOME": site.folder / "node"}
-    agent = site.spawn([*on_node, "sh", "-c", pasted], **offline)
+    agent = site.spawn([*on_node, "sh", "-c", pasted], HOME=site.user_home, **offline)
     site.wait_for_output(agent, "is online in pool remote", seconds=120)
 
     (site.folder / "code").mkdir()

@@ -10,8 +10,7 @@ from pooldeck.supervisor import outcome, processes
 
 def ending(status, **changes):
     circumstances = {
-        "stopped": False,
-        "shut_down": False,
+        "stopped_for": "",
         "memory_ran_out": False,
         "stderr": [],
         "reported_failure": "",

@@ -35,6 +35,8 @@ class Attempts:
         # Attempts that are over here, with why one could not start. A stale list must not start them again.
         self._over: dict[str, str] = {}
         self._children: list[subprocess.Popen[bytes]] = []
+        self._heard_at = 0.0
+        self._wants_changed = asyncio.Event()
 
     def adopt(self) -> None:
         """Take back what an earlier agent left."""
@@ -54,7 +56,16 @@ class Attempts:
         for attempt, assignment in self._wanted.items():
             if self._should_run(attempt) and not (assignment.started or attempt in self or attempt in self._over):
                 self._starting[attempt] = asyncio.create_task(self._start(assignment, api))
+        self.renew_leases(self._heard_at)
+        self._wants_changed.set()
         self.changed.set()
+
+    def renew_leases(self, heard_at: float) -> None:
+        self._heard_at = heard_at
+        for attempt, assignment in self._wanted.items():
+            if assignment.lease_seconds:
+                with contextlib.suppress(OSError):  # It has not begun, or is over.
+                    AttemptFolder(self._home.attempts / attempt).renew_lease(heard_at + assignment.lease_seconds)
 
     def missing(self) -> Iterator[Missing]:
         for attempt in self._wanted:
@@ -104,6 +115,8 @@ class Attempts:
             self._children.append(supervisor)
             assert supervisor.stdin is not None
             with supervisor.stdin:
+                if assignment.lease_seconds:
+                    folder.grant_lease(self._heard_at + assignment.lease_seconds)
                 if launch := await self._prepare(assignment, api):
                     self.held[attempt] = HeldAttempt(folder)
                     await asyncio.to_thread(supervisor.stdin.write, launch.to_json())
@@ -126,4 +139,12 @@ class Attempts:
                 launch = await asyncio.to_thread(self._launcher.prepare, assignment, api)
             except Unreachable:
                 await asyncio.sleep(1)
-        return launch if self._should_run(assignment.attempt) else None
+        while launch and self._should_run(assignment.attempt):
+            gang = self._wanted[assignment.attempt].gang
+            if gang is None:
+                return launch
+            if gang.master_port or gang.rank == 0:
+                return self._launcher.join_gang(launch, gang)
+            self._wants_changed.clear()
+            await self._wants_changed.wait()
+        return None

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ from pooldeck.errors import PooldeckError
 from pooldeck.gpus import nvml, visible
 from pooldeck.protocol import limits
 from pooldeck.protocol.messages import GpuInfo, GpuReading, Hello, Status
+from pooldeck.supervisor.folder import lease_clock
 
 SIMULATED_MEMORY_BYTES = 24 * limits.GIB
 RESURVEY_SECONDS = 30
@@ -45,7 +47,7 @@ class Hardware:
             self._survey()
         psutil.cpu_percent()  # The first call only starts the interval.
 
-    def hello(self) -> Hello:
+    def hello(self, interfaces: Sequence[str] = ()) -> Hello:
         libc, libc_version = platform.libc_ver()
         return Hello(
             protocol=protocol.VERSION,
@@ -62,6 +64,9 @@ class Hardware:
             gpus=self._simulated_gpus() or [device.info for device in self._devices],
             gpu_error=self.survey.error or self._error_for_new_processes,
             isolated=self._options.isolate,
+            address=self._options.address,
+            interfaces=list(interfaces),
+            home="" if self._options.isolate else str(Path.home()),
         )
 
     async def status(self) -> Status:
@@ -74,7 +79,8 @@ class Hardware:
             if done:
                 readings, self._occupied = done.pop().result()
         memory = psutil.virtual_memory()
-        return Status(time.time(), psutil.cpu_percent(), memory.total - memory.available, readings, self._occupied)
+        used_bytes = memory.total - memory.available
+        return Status(time.time(), psutil.cpu_percent(), used_bytes, readings, self._occupied, lease_clock())
 
     async def watch_driver(self) -> None:
         """After an update, this process still has the old library, which works; tasks get the new one."""

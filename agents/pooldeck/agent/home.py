@@ -24,6 +24,8 @@ class AgentHome:
         self.attempts = self.private / "attempts"
         self.rejected = self.private / "rejected"
         self.work = self.root / "work"
+        # The same path on every node, so that it can be shared.
+        self.stand_in_homes = config.home() / "homes"
         self._libraries = self.root / "lib"
 
     def claim(self) -> None:

@@ -25,6 +25,18 @@ def account_for(mapped_name: str, fallback_name: str) -> Account:
     return account
 
 
+def home_of(account: Account, stand_ins: Path) -> Path:
+    """An account without one, such as nobody, gets a folder that lasts from one attempt to the next."""
+    home = Path(pwd.getpwuid(account.uid).pw_dir)
+    if not home.is_dir():
+        home = stand_ins / account.name
+        stand_ins.mkdir(exist_ok=True)
+        stand_ins.chmod(0o711)
+        home.mkdir(mode=0o700, exist_ok=True)
+        os.chown(home, account.uid, account.gid)
+    return home
+
+
 def check(work: Path, fallback_name: str) -> None:
     if os.geteuid() != 0:
         raise PooldeckError("--isolate needs root, to run tasks under other accounts. Use sudo or the systemd unit.")

@@ -1,23 +1,25 @@
 """Turns an assignment into a running supervisor."""
 
+import dataclasses
 import os
-import pwd
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from pooldeck.agent import isolation, workspace
+from pooldeck.agent import isolation, network, workspace
 from pooldeck.agent.hardware import Hardware
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
 from pooldeck.client.api import Api
-from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment
+from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang
 from pooldeck.supervisor.folder import AttemptFolder
 from pooldeck.supervisor.launch import Account, Launch
+from pooldeck.supervisor.output_folder import ARTIFACT_FOLDERS
 
 # All that an isolated task learns of root's environment.
-_SHARED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "CUDA_HOME")
+_SHARED_VARIABLES = re.compile("PATH|LANG|LC_ALL|TZ|LD_LIBRARY_PATH|CUDA_HOME|(NCCL|GLOO)_.*")
 
 
 class Launcher:
@@ -37,14 +39,34 @@ class Launcher:
                 api.download(f"attempts/{assignment.attempt}/code/", archive)
             workspace.prepare(work_dir, archive if assignment.code_sha256 else None, account)
         program, *arguments = assignment.command
+        env = self._environment(assignment, account, api.url)
         return Launch(
             command=[options.python if program == TASK_PYTHON else program, *arguments],
             work_dir=str(work_dir),
-            env=self._environment(assignment, account, work_dir, api.url),
+            env=env,
             gpus=[] if options.simulated_gpus else assignment.gpus,
             grace_seconds=assignment.grace_seconds,
             account=account,
+            start_in=[assignment.start_in, env["HOME"]] if assignment.start_in else [],
+            time_limit_seconds=assignment.time_limit_seconds,
+            has_lease=bool(assignment.lease_seconds),
         )
+
+    def join_gang(self, launch: Launch, gang: Gang) -> Launch:
+        """At the last moment, so that rank 0's port is still free when it starts."""
+        is_in_home = gang.output_path.startswith("~/")
+        output = Path(launch.env["HOME"], gang.output_path[2:].lstrip("/")) if is_in_home else Path(gang.output_path)
+        gang = dataclasses.replace(gang, output_path=str(output), master_port=gang.master_port or network.free_port())
+        variables = {
+            "MASTER_ADDR": gang.master_address,
+            "MASTER_PORT": str(gang.master_port),
+            "OUTPUT_PATH": str(output),
+            **{name: str(output / folder) for name, folder in ARTIFACT_FOLDERS.items()},
+        }
+        # Gloo would go by the host's name, which on many systems means a loopback address.
+        if gang.size > 1 and (interface := network.interface_towards(gang.master_address)):
+            variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
+        return dataclasses.replace(launch, gang=gang, env=launch.env | variables)
 
     def spawn(self, folder: AttemptFolder) -> subprocess.Popen[bytes]:
         """The supervisor loads while the code is fetched, and then reads its launch from stdin."""
@@ -66,20 +88,17 @@ class Launcher:
         finally:
             os.close(lock)
 
-    def _environment(self, assignment: Assignment, account: Account | None, work_dir: Path, url: str) -> dict[str, str]:
+    def _environment(self, assignment: Assignment, account: Account | None, url: str) -> dict[str, str]:
         env = _without_our_variables()
         if account:
-            home = Path(pwd.getpwuid(account.uid).pw_dir)
-            env = {name: env[name] for name in _SHARED_VARIABLES if name in env}
-            env |= {
-                "USER": account.name,
-                "LOGNAME": account.name,
-                "HOME": str(home if home.is_dir() else work_dir),
-            }
+            env = {name: value for name, value in env.items() if _SHARED_VARIABLES.fullmatch(name)}
+            home = isolation.home_of(account, self._home.stand_in_homes)
+            env |= {"USER": account.name, "LOGNAME": account.name, "HOME": str(home)}
+        else:
+            env["HOME"] = str(Path.home())
         return {
             **self._with_library(env),
             "PATH": os.pathsep.join([str(Path(self._options.python).parent), env.get("PATH", os.defpath)]),
-            "PWD": str(work_dir),
             "PYTHONUNBUFFERED": "1",
             **assignment.env,
             **self._hardware.task_variables(assignment.gpus),

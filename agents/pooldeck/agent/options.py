@@ -15,3 +15,4 @@ class AgentOptions:
     python: str = sys.executable
     ignore_outside_use: bool = False
     keep_work_days: float = 7
+    address: str = ""

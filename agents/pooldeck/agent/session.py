@@ -4,6 +4,7 @@ import asyncio
 
 from websockets.asyncio.client import ClientConnection
 
+from pooldeck.agent import network
 from pooldeck.agent.attempts import Attempts
 from pooldeck.agent.hardware import Hardware
 from pooldeck.client.api import Api
@@ -19,6 +20,7 @@ class Session:
         self._hardware = hardware
         self._attempts = attempts
         self._hello: messages.Hello | None = None
+        self._interfaces = network.interfaces(first=socket.local_address[0])
         self.accepted = asyncio.Event()
 
     async def run(self) -> None:
@@ -40,6 +42,8 @@ class Session:
                 self.accepted.set()
             elif isinstance(message, messages.Ack):
                 self._attempts.acknowledge(message)
+            elif isinstance(message, messages.Heard):
+                self._attempts.renew_leases(message.sent_at)
 
     async def _beat(self) -> None:
         while True:
@@ -48,7 +52,7 @@ class Session:
 
     async def _send_status(self) -> None:
         status = await self._hardware.status()
-        if (hello := self._hardware.hello()) != self._hello:
+        if (hello := self._hardware.hello(self._interfaces)) != self._hello:
             self._hello = hello
             await self._socket.send(messages.dumps(hello))
         await self._socket.send(messages.dumps(status))

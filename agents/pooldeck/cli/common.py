@@ -14,6 +14,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON, in the AP
 Pool = Annotated[str | None, typer.Option(help="Default: the project's pool, else any permitted pool that fits.")]
 Project = Annotated[str, typer.Option(envvar="POOLDECK_PROJECT", help="The run's project.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="The run's number or id.")]
+Priority = Annotated[int, typer.Option(help="-100 to 100; higher goes first. Above 0 needs a project's admin.")]
+Retries = Annotated[int, typer.Option(help="How often to start it again if it fails or loses a node.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")]
 
 FINAL_STATES = ("completed", "failed", "cancelled")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -27,6 +27,11 @@ def patiently(api: Api, path: str, **query: Any) -> dict[str, Any]:
             time.sleep(1)
 
 
+def warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        notify(f"Warning: {warning}")
+
+
 def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> Iterator[Run]:
     """Yield the run whenever it has news, until it has ended; the last one yielded is final.
 
@@ -34,13 +39,15 @@ def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> 
     """
     from pooldeck.cli.news import News
 
-    explained, run_topic = "", f"run/{run['id']}"
+    explained, warned, run_topic = "", 0, f"run/{run['id']}"
     with contextlib.closing(News(api)) as news:
         while True:
-            hold_up = run["waiting_reason"] or (run["cause"] if run["state"] == "lost" else "")
-            if explain_waits and hold_up not in ("", explained) and not hold_up.startswith("Starting"):
-                notify(f"{run['state'].capitalize()}: {hold_up}")
-            explained = hold_up
+            hold_up = _hold_up(run)
+            if explain_waits:
+                warn(run["warnings"][warned:])
+                if hold_up and not explained.startswith(hold_up):
+                    notify(f"{run['state'].capitalize()}: {hold_up}")
+            explained, warned = hold_up, len(run["warnings"])
             yield run
             if run["state"] in FINAL_STATES:
                 return
@@ -52,6 +59,11 @@ def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> 
                     watched[message["topic"]]["metrics"] |= _latest_metrics(message)
             if any(message["topic"] == run_topic for message in messages):
                 run = patiently(api, run_path(run["id"]))
+
+
+def _hold_up(run: Run) -> str:
+    cause = "" if run["state"] in FINAL_STATES else run["cause"]
+    return f"{cause} {'' if run['waiting_reason'].startswith('Starting') else run['waiting_reason']}".strip()
 
 
 def _latest_metrics(message: dict[str, Any]) -> dict[str, Any]:

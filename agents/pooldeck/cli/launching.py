@@ -10,15 +10,29 @@ import typer
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES
 from pooldeck.cli import following
-from pooldeck.cli.common import AsJson, Pool, Project, RunReference, connect, notify, print_json
+from pooldeck.cli.common import (
+    AsJson,
+    Pool,
+    Priority,
+    Project,
+    Retries,
+    RunReference,
+    Wait,
+    connect,
+    notify,
+    print_json,
+)
 from pooldeck.cli.following import Run
 from pooldeck.client.api import Api, ApiError, run_path
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.jobs import DEDICATED, MODES
 from pooldeck.protocol.names import clean_name
 from pooldeck.protocol.records import storable
 from pooldeck.protocol.units import counted, parse_bytes
 
 # An agent that was started together with this command needs a moment to join.
 JOIN_PATIENCE_SECONDS = 5
+MODE_CHOICES = "|".join(MODES)
 
 
 def submit(
@@ -26,11 +40,19 @@ def submit(
     name: Annotated[str | None, typer.Option(help="The run's flow. Default: the script's name.")] = None,
     pool: Pool = None,
     project: Project = "default",
-    gpus: Annotated[int, typer.Option(help="GPUs on one node.")] = 0,
-    cpus: Annotated[float | None, typer.Option(help="CPUs to reserve. Default: 1, or none beside GPUs.")] = None,
-    memory: Annotated[str | None, typer.Option(help="Memory to reserve, such as 16GB.")] = None,
+    gpus: Annotated[int, typer.Option(help="GPUs in all, on the fewest nodes that divide them.")] = 0,
+    nodes: Annotated[int | None, typer.Option(help="Run on exactly so many nodes, once on each.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(help="A model, a least size or both, such as 'A100 80GB'.")] = None,
+    cpus: Annotated[float | None, typer.Option(help="CPUs on each node. Default: 1, or none beside GPUs.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Memory on each node, such as 16GB.")] = None,
+    mode: Annotated[str, typer.Option(metavar=MODE_CHOICES, help="How it shares the pool.")] = DEDICATED,
+    priority: Priority = 0,
+    retries: Retries = 0,
+    output_path: Annotated[
+        str | None, typer.Option(help="The nodes' folder for $OUTPUT_PATH. Default: ~/outputs/NAME.")
+    ] = None,
     no_upload: Annotated[bool, typer.Option("--no-upload", help="Start in an empty folder.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")] = False,
+    wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a command on a pool, in a copy of this folder.
@@ -38,7 +60,17 @@ def submit(
     The upload honours .gitignore and holds up to 200 MB.
     """
     api, project, code, git = connect(), clean_name(project, "project"), None, None
-    memory_bytes = parse_bytes(memory) if memory else None
+    request: dict[str, Any] = {
+        "gpus": gpus,
+        "nodes": nodes,
+        "gpu_type": gpu_type,
+        "cpus": cpus,
+        "mode": clean_mode(mode),
+        "priority": priority,
+        "retries": retries,
+        "memory_bytes": parse_bytes(memory) if memory else None,
+        "output_path": output_path and (output_path if output_path[0] == "~" else str(Path(output_path).absolute())),
+    }
     if not no_upload:
         from pooldeck.cli import code_archive
 
@@ -47,15 +79,29 @@ def submit(
             api.get(f"pools/{clean_name(pool, 'pool')}/")
         code, file_count = code_archive.upload(api, project, Path.cwd())
         git = _git_state()
-    request = {"gpus": gpus, "cpus": cpus, "memory_bytes": memory_bytes, "code_sha256": code, "git": git}
+    request |= {"code_sha256": code, "git": git}
     run = api.post("jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request)
     if not as_json:
         uploaded = "" if no_upload else f" with {counted(file_count, 'file')}"
         print(f"Run {run['number']} submitted to pool {run['pool']}{uploaded}: {run['url']}", flush=True)
+    see_through(api, run, wait, as_json)
+
+
+def clean_mode(text: str) -> str:
+    if text.strip().lower() not in MODES:
+        raise PooldeckError(f"{text[:80]!r} is no mode. Use one of {', '.join(MODES)}.")
+    return text.strip().lower()
+
+
+def see_through(api: Api, run: Run, wait: bool, as_json: bool, final_path: str = "") -> None:
+    """What follows the queueing of a command."""
     if wait:
-        conclude(_wait_for_command(api, run, as_json), as_json)
+        run = _wait_for_command(api, run, as_json)
+        conclude(following.patiently(api, final_path) if final_path and as_json else run, as_json)
     elif as_json:
         print_json(run)
+    else:
+        following.warn(run["warnings"])
 
 
 def _git_state() -> dict[str, Any] | None:
@@ -70,7 +116,7 @@ def _git_state() -> dict[str, Any] | None:
 def rerun(
     run: RunReference,
     pool: Annotated[str | None, typer.Option(help="Default: the same.")] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow the run; exit 0 only if it completed.")] = False,
+    wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a pool's run again, with the code and settings that it had."""
@@ -78,10 +124,7 @@ def rerun(
     new = api.post(f"{run_path(run)}rerun/", id=str(uuid.uuid4()), pool=pool)
     if not as_json:
         print(f"Run {new['number']} submitted to pool {new['pool']}: {new['url']}", flush=True)
-    if wait:
-        conclude(_wait_for_command(api, new, as_json), as_json)
-    elif as_json:
-        print_json(new)
+    see_through(api, new, wait, as_json)
 
 
 def _wait_for_command(api: Api, run: Run, as_json: bool) -> Run:

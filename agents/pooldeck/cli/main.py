@@ -3,16 +3,22 @@ from typing import Annotated
 import typer
 
 from pooldeck import __version__
-from pooldeck.cli import access, files, finding, launching, node, reports, server
+from pooldeck.cli import access, compute, experiments, files, finding, launching, node, reports, server
 from pooldeck.errors import exit_with_one_line
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+
+def new_app(help: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+app = new_app()
 
 
 def _print_version(asked: bool) -> None:
@@ -33,10 +39,14 @@ for command in (server.demo, server.up, access.login, access.config, node.agent,
 # What follows the program's name belongs to the program.
 app.command(context_settings={"allow_interspersed_args": False})(launching.submit)
 for report in (
+    *(experiments.train, experiments.experiments),
     *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
-    *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, node.install_torch),
+    *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, compute.queue, compute.nodes),
+    *(compute.cordon, compute.drain, compute.uncordon, node.install_torch),
 ):
     app.command()(report)
+# A negative number is no option.
+app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
 
 
 def main() -> None:

@@ -52,11 +52,16 @@ def agent(
     keep_work_days: Annotated[
         float, typer.Option(min=0, envvar="POOLDECK_KEEP_WORK_DAYS", help="How long tasks' folders are kept.")
     ] = 7,
+    address: Annotated[
+        str | None,
+        typer.Option(envvar="POOLDECK_NODE_ADDRESS", help="How the other nodes of a gang reach this one."),
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> None:
     """Join a pool and run its tasks on this machine."""
     import asyncio
 
+    from pooldeck.agent.network import clean_address
     from pooldeck.agent.options import AgentOptions
     from pooldeck.agent.resident import Agent
 
@@ -75,6 +80,7 @@ def agent(
         python=str(Path(shutil.which(python) or python).absolute()) if python else sys.executable,
         ignore_outside_use=ignore_outside_use,
         keep_work_days=keep_work_days,
+        address=clean_address(address or ""),
     )
     asyncio.run(Agent(options).run())
 

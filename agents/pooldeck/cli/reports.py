@@ -36,7 +36,8 @@ def logs(
     """Print a run's output."""
     api = connect()
     found = api.get(run_path(run))
-    task = task if rank is None else f"rank-{rank}"
+    if rank is not None:
+        task = "main" if rank == 0 and [one["name"] for one in found["tasks"]] == ["main"] else f"rank-{rank}"
     printer = following.LogPrinter(api, found, as_json, task=task, stream=stream and stream.lower(), q=search)
     if tail:
         printer.skip_to_last(tail)
@@ -55,8 +56,8 @@ def pools(as_json: AsJson = False) -> None:
     if as_json:
         print_json(page)
     elif page["results"]:
-        from pooldeck.cli import tables
+        from pooldeck.cli import compute_tables, tables
 
-        tables.console().print(tables.pools(page["results"]))
+        tables.console().print(compute_tables.pools(page["results"]))
     else:
         print("No pools yet. An admin makes one by running `pooldeck agent --pool NAME`.")

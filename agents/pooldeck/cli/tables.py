@@ -43,7 +43,7 @@ def console() -> Console:
     return Console() if Console().is_terminal else Console(width=400)
 
 
-def _table(headings: list[str], rows: Iterable[list[Any]]) -> Table:
+def plain_table(headings: list[str], rows: Iterable[list[Any]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
     for heading in headings:
         table.add_column(
@@ -84,7 +84,7 @@ def runs(items: list[Shape], columns: list[str]) -> Table:
     ]
     # Names, pools and tags take no room unless some run has one.
     used = [place for place in range(len(rows[0])) if place >= len(usual) or any(row[place] for row in rows)]
-    return _table([[*usual, *extra][place] for place in used], ([row[place] for place in used] for row in rows))
+    return plain_table([[*usual, *extra][place] for place in used], ([row[place] for place in used] for row in rows))
 
 
 def _column(run: Shape, name: str) -> Any:
@@ -101,14 +101,14 @@ def _column(run: Shape, name: str) -> Any:
 
 def groups(items: list[Shape], key: str) -> Table:
     headings = [key, "Count", *(f"mean of {name}" for name in items[0]["means"])]
-    return _table(headings, ([group["value"], group["count"], *group["means"].values()] for group in items))
+    return plain_table(headings, ([group["value"], group["count"], *group["means"].values()] for group in items))
 
 
 def artifacts(items: list[Shape]) -> Table:
     rows = (
         [a["name"], a["kind"], a["step"], format_bytes(a["size_bytes"]), _local_time(a["logged_at"])] for a in items
     )
-    return _table(["Name", "Kind", "Step", "Size", "Logged"], rows)
+    return plain_table(["Name", "Kind", "Step", "Size", "Logged"], rows)
 
 
 def run_details(run: Shape) -> Group:
@@ -118,6 +118,8 @@ def run_details(run: Shape) -> Group:
         "State": _state(run),
         "Cause": run["cause"],
         "Waiting": run["waiting_reason"],
+        "Warnings": "\n".join(run["warnings"]),
+        **_job_facts(run),
         "Command": format_command(run["command"]),
         "Parameters": ", ".join(f"{name}={value}" for name, value in flattened(run["params"])),
         "Tags": ", ".join(run["tags"]),
@@ -130,15 +132,23 @@ def run_details(run: Shape) -> Group:
         "Link": run["url"],
     }
     parts: list[RenderableType] = [
-        _table(["", ""], ([Text(name, "dim"), value] for name, value in facts.items() if value)),
+        plain_table(["", ""], ([Text(name, "dim"), value] for name, value in facts.items() if value)),
         "",
-        _table(["Task", "State", "Machine", "GPUs", "Exit", "Duration"], map(_task_row, run["tasks"])),
+        plain_table(["Task", "State", "Machine", "GPUs", "Exit", "Duration"], map(_task_row, run["tasks"])),
     ]
     if run["summary"]:
         columns = ["last", "min", "max", "mean", "count"]
         rows = ([name, *(summary[column] for column in columns)] for name, summary in run["summary"].items())
-        parts += ["", _table(["Metric", *map(str.capitalize, columns)], rows)]
+        parts += ["", plain_table(["Metric", *map(str.capitalize, columns)], rows)]
     return Group(*parts)
+
+
+def _job_facts(run: Shape) -> Shape:
+    if len(run["jobs"]) != 1:
+        return {}
+    (job,) = run["jobs"]
+    retries = job["retries"] and f"{job['retries_used']} of {job['retries']} used"
+    return {"Mode": job["mode"], "Priority": job["priority"], "Retries": retries, "Output path": job["output_path"]}
 
 
 def _latest_attempt(task: Shape) -> Shape:
@@ -154,7 +164,7 @@ def _task_row(task: Shape) -> list[Any]:
 
 def benchmark(run: Shape) -> Table:
     headings = ["Task", "State", "Node", "Device", "Squarings/s", "TFLOP/s", "Completed", ""]
-    return _table(headings, (_benchmark_row(task, run) for task in run["tasks"]))
+    return plain_table(headings, (_benchmark_row(task, run) for task in run["tasks"]))
 
 
 def _benchmark_row(task: Shape, run: Shape) -> list[Any]:
@@ -169,27 +179,3 @@ def _benchmark_row(task: Shape, run: Shape) -> list[Any]:
     count = f"{figures['squarings']:,.0f}" if "squarings" in figures else None
     progress = bar if task["state"] == "running" else Text()
     return [task["name"], _state(task), attempt["node"], device, *rates, count, progress]
-
-
-def pools(items: list[Shape]) -> Table:
-    return _table(
-        ["Pool", "Nodes online", "GPUs free", "CPUs free", "Memory free", "Queued", ""], map(_pool_row, items)
-    )
-
-
-def _pool_row(pool: Shape) -> list[Any]:
-    total, free = pool["capacity"]["total"], pool["capacity"]["free"]
-    notes = {
-        "Has access to GPUs": pool["has_gpus"],
-        "Simulated GPUs": pool["has_simulated_gpus"],
-        "Not isolated": pool["shares_account"],
-    }
-    return [
-        pool["name"],
-        f"{pool['nodes_online']} of {pool['node_count']}",
-        f"{free['gpus']} of {total['gpus']}" if total["gpus"] else None,
-        f"{free['cpus']:g} of {total['cpus']:g}",
-        f"{format_bytes(free['memory_bytes'])} of {format_bytes(total['memory_bytes'])}",
-        pool["queued_jobs"],
-        Text(", ".join(note for note, holds in notes.items() if holds)),
-    ]

@@ -52,6 +52,12 @@ class Started:
     wall_time: float
     work_dir: str = ""
     account: str = ""
+    master_port: int = 0
+    output_path: str = ""
+    # Whether it found what rank 0 of this attempt, or rank 0 what the last attempt, left in that folder.
+    found_output: Optional[bool] = None
+    # Why that folder could not be made.
+    output_error: str = ""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ class Hello:
     gpus: List[GpuInfo] = field(default_factory=list)
     gpu_error: str = ""
     isolated: bool = False
+    # What other nodes should call it, if its admin has said.
+    address: str = ""
+    # With their prefixes, the one that reaches the server first. None is a loopback address.
+    interfaces: List[str] = field(default_factory=list)
+    # What `~` means to tasks, where that is the same for all.
+    home: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,15 @@ class Status:
     gpus: Dict[str, GpuReading] = field(default_factory=dict)
     # By UUID, what occupies a GPU. Only the server knows whether that is one of its tasks.
     occupied: Dict[str, str] = field(default_factory=dict)
+    # By the clock of the node's leases.
+    sent_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Heard:
+    """The server has stored the status that was sent then, so leases count from there."""
+
+    sent_at: float
 
 
 @dataclass(frozen=True)
@@ -79,6 +94,24 @@ class Missing:
 
     attempt: str
     start_failure: str = ""
+
+
+@dataclass(frozen=True)
+class Gang:
+    """A task's place among the ranks of its job, of which it may be the only one."""
+
+    rank: int
+    size: int
+    attempt_number: int
+    master_address: str
+    # 0 until rank 0 has chosen one and started. The other ranks wait for that.
+    master_port: int
+    # It may start with `~`.
+    output_path: str
+    # Someone chose that path, so the task must not start without it.
+    needs_output: bool = False
+    # An earlier attempt has written there.
+    resumes: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +125,11 @@ class Assignment:
     grace_seconds: float = 30.0
     started: bool = False
     stop: bool = False
+    gang: Optional[Gang] = None
+    # A folder of the node to start in, in place of a new one. Where it is missing, the account's home.
+    start_in: str = ""
+    time_limit_seconds: Optional[float] = None
+    lease_seconds: Optional[float] = None
 
 
 @dataclass(frozen=True)
@@ -110,8 +148,8 @@ class Ack:
     rejected: str = ""
 
 
-Message = Union[Hello, Status, Missing, Wanted, Ack]
-_KINDS = {kind.__name__.lower(): kind for kind in (Hello, Status, Missing, Wanted, Ack)}
+Message = Union[Hello, Status, Heard, Missing, Wanted, Ack]
+_KINDS = {kind.__name__.lower(): kind for kind in (Hello, Status, Heard, Missing, Wanted, Ack)}
 
 
 def dumps(message: Message) -> str:

@@ -108,7 +108,8 @@ def _server_url() -> str:
 
 
 def _join_task(run_id: str) -> Run:
-    session = Session(Path(os.environ[OUTBOX_VARIABLE]), defers=ranks.position()[0] > 0)
+    is_first = ranks.position()[0] == 0 and os.environ.get("NODE_RANK", "0") == "0"
+    session = Session(Path(os.environ[OUTBOX_VARIABLE]), defers=not is_first)
     if _current and _current.id == run_id and (earlier := _current._session):
         session.last_step = earlier.last_step
     return Run(run_id, f"{_server_url()}/runs/{run_id}/", session)

@@ -4,11 +4,19 @@ import contextlib
 import fcntl
 import os
 import signal
+import struct
+import time
 from pathlib import Path
 from typing import Optional
 
 # From the agent. A SIGTERM, as at shutdown, stops the task in the same way, but is no cancellation.
 CANCEL_SIGNAL = signal.SIGUSR1
+_MOMENT = struct.Struct("d")
+
+
+def lease_clock() -> float:
+    """The same for all processes, and it runs on while the machine sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class AttemptFolder:
@@ -16,6 +24,7 @@ class AttemptFolder:
         self.path = path
         self._lock = path / "lock"
         self._pid = path / "pid"
+        self._lease = path / "lease"
         self._doorbell = path / "doorbell"
         self.supervisor_log = path / "supervisor.log"
 
@@ -47,6 +56,19 @@ class AttemptFolder:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return int(self._pid.read_text())
         return None
+
+    def grant_lease(self, until: float) -> None:
+        self._lease.write_bytes(_MOMENT.pack(until))
+
+    def renew_lease(self, until: float) -> None:
+        """One that has run out stays so, since the next attempt may have started."""
+        if lease_clock() < self.lease_end() < until:
+            # In place, which a full disk allows.
+            with self._lease.open("r+b") as file:
+                file.write(_MOMENT.pack(until))
+
+    def lease_end(self) -> float:
+        return _MOMENT.unpack(self._lease.read_bytes())[0]
 
     def open_doorbell(self) -> int:
         """The supervisor writes a byte here after each batch, so the agent need not poll."""

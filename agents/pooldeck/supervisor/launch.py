@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional
 
+from pooldeck.protocol.messages import Gang
+
 
 @dataclass(frozen=True)
 class Account:
@@ -22,6 +24,12 @@ class Launch:
     gpus: List[str] = field(default_factory=list)
     grace_seconds: float = 30.0
     account: Optional[Account] = None
+    # With its output path in full, and its port.
+    gang: Optional[Gang] = None
+    # The first of these that the account can enter takes the place of `work_dir`.
+    start_in: List[str] = field(default_factory=list)
+    time_limit_seconds: Optional[float] = None
+    has_lease: bool = False
 
     def to_json(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

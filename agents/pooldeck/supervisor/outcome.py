@@ -38,24 +38,25 @@ def describe(
     status: int,
     elapsed_seconds: float,
     *,
-    stopped: bool,
-    shut_down: bool,
+    stopped_for: str,
     memory_ran_out: bool,
     stderr: Iterable[str],
     reported_failure: str,
 ) -> Ended:
     code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else None
     signal_name = _signal_name(os.WTERMSIG(status)) if code is None else ""
-    if stopped:
-        return Ended("cancelled", elapsed_seconds, code, signal_name)
-    if shut_down:
+    if stopped_for == "node_stopped":
         # Even with code 0: a trainer that saves and exits on SIGTERM has not finished.
         message = "The node stopped the task, as it does when it shuts down. Submit the run again."
-        return Ended("node_stopped", elapsed_seconds, code, signal_name, message)
+        return Ended(stopped_for, elapsed_seconds, code, signal_name, message)
     if code == 0:
-        return Ended("exited", elapsed_seconds, code)
+        return Ended(stopped_for or "exited", elapsed_seconds, code)
 
     tail = [_ANSI.sub("", line) for line in stderr]
+    if stopped_for:
+        # A rank that broke its gang may be stopped before its launcher has exited.
+        message = _last_exception(tail)[:1000]
+        return Ended(stopped_for, elapsed_seconds, code, signal_name, message, _joined(tail) if message else "")
     # A shell reports its child's SIGKILL as 137.
     if memory_ran_out and (signal_name == "SIGKILL" or code == 137):
         reason = "out_of_memory"
@@ -64,8 +65,12 @@ def describe(
         reason, message = "signalled", f"Killed by {signal_name}."
     else:
         reason, message = "exited", reported_failure or _last_exception(tail) or f"Exited with code {code}."
-    stderr_tail = "" if reported_failure else "\n".join(tail)[-TAIL_CHARS:]
+    stderr_tail = "" if reported_failure else _joined(tail)
     return Ended(reason, elapsed_seconds, code, signal_name, message[:1000], stderr_tail)
+
+
+def _joined(tail: list[str]) -> str:
+    return "\n".join(tail)[-TAIL_CHARS:]
 
 
 def _signal_name(number: int) -> str:
@@ -74,5 +79,5 @@ def _signal_name(number: int) -> str:
 
 def _last_exception(lines: list[str]) -> str:
     exceptions = (found[1] for found in map(_EXCEPTION.fullmatch, reversed(lines)) if found)
-    # torchrun ends on an exception of its own, which says only that a worker failed.
-    return next((line for line in exceptions if "ChildFailedError" not in line), "")
+    # torchrun ends on an exception of its own, which says only that a worker failed or that it was stopped.
+    return next((line for line in exceptions if not re.search("ChildFailedError|SignalException", line)), "")

@@ -15,11 +15,13 @@ from typing import IO
 
 from pooldeck.outbox import OUTBOX_VARIABLE
 from pooldeck.protocol.batch import Ended, Started
-from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor import accounts, outcome, processes, sampler
 from pooldeck.supervisor.collector import Collector
+from pooldeck.supervisor.deadlines import Deadlines
 from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
-from pooldeck.supervisor.launch import Account, Launch
+from pooldeck.supervisor.launch import Launch
 from pooldeck.supervisor.lines import LineAssembler
+from pooldeck.supervisor.output_folder import OutputFolder
 from pooldeck.supervisor.recorder import Recorder
 
 # How long the processes that a finished task left behind get between SIGTERM and SIGKILL.
@@ -41,7 +43,9 @@ class Supervisor:
         self._terminated: set[int] = set()
         self._kill_at = math.inf
         self._stop_signals: set[int] = set()
-        self._interrupted = False
+        self._stopped_for = ""
+        self._deadlines = Deadlines(folder, launch)
+        self._output = OutputFolder(launch.gang, launch.account) if launch.gang else None
         self._exit: tuple[int, float] | None = None
         self._wake_reader, self._wake_writer = os.pipe()
 
@@ -59,6 +63,8 @@ class Supervisor:
             return time.monotonic() > deadline
 
         self._collector.finish(gives_up)
+        if self._output:
+            self._output.close()
         self._recorder.end(ended)
 
     def _listen_for_signals(self) -> None:
@@ -75,20 +81,25 @@ class Supervisor:
     def _run_task(self) -> Ended:
         launch = self._launch
         processes.adopt_orphans()
+        output = self._output.open() if self._output else {}
+        if launch.gang and launch.gang.needs_output and output.get("output_error"):
+            return Ended("start_failed", message=output["output_error"])
+        if self._deadlines.passed(0):
+            return Ended("lease_expired")
+        work_dir = accounts.first_open_folder(launch.start_in, launch.account) or launch.work_dir
         try:
             launcher = subprocess.Popen(
                 launch.command,
-                cwd=launch.work_dir,
-                env={**launch.env, OUTBOX_VARIABLE: str(self._collector.folder)},
+                env={**launch.env, "PWD": work_dir, OUTBOX_VARIABLE: str(self._collector.folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
-                preexec_fn=functools.partial(_become, launch.account) if launch.account else None,
+                preexec_fn=functools.partial(_enter, launch, work_dir),
             )
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             return outcome.not_started(launch.command, error)
-        self._recorder.start(Started(time.time(), launch.work_dir, launch.account.name if launch.account else ""))
+        self._recorder.start(Started(time.time(), work_dir, launch.account.name if launch.account else "", **output))
         for stream, pipe in (("stdout", launcher.stdout), ("stderr", launcher.stderr)):
             assert pipe is not None
             self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe))
@@ -101,8 +112,7 @@ class Supervisor:
         assert self._exit is not None
         return outcome.describe(
             *self._exit,
-            stopped=self._interrupted and CANCEL_SIGNAL in self._stop_signals,
-            shut_down=self._interrupted,
+            stopped_for=self._stopped_for,
             memory_ran_out=outcome.oom_kills() > self._oom_kills[0],
             stderr=self._stderr_tail,
             reported_failure=str(self._collector.facts.get("failure") or ""),
@@ -113,10 +123,8 @@ class Supervisor:
         while True:
             self._reap(launcher_pid)
             now = time.monotonic()
-            if self._kill_at == math.inf and (self._exit or self._stop_signals):
-                self._interrupted = not self._exit
-                self._kill_at = now + (LEFTOVER_SECONDS if self._exit else self._launch.grace_seconds)
-                next_sweep = now
+            if self._kill_at == math.inf and (seconds := self._seconds_to_exit()) is not None:
+                self._kill_at, next_sweep = now + seconds, now
             if now >= next_sweep:
                 if not self._sweep(tree) and self._exit:
                     return
@@ -126,6 +134,18 @@ class Supervisor:
             if now >= self._collector.due:
                 self._collector.collect()
             self._serve(min(next_sweep, self._recorder.flush_due, self._collector.due) - now)
+
+    def _seconds_to_exit(self) -> float | None:
+        """None while the task may run on."""
+        if self._exit:
+            return LEFTOVER_SECONDS
+        if passed := self._deadlines.passed(self._recorder.elapsed_seconds):
+            self._stopped_for, late_seconds = passed
+            return self._launch.grace_seconds - late_seconds
+        if self._stop_signals:
+            self._stopped_for = "cancelled" if CANCEL_SIGNAL in self._stop_signals else "node_stopped"
+            return self._launch.grace_seconds
+        return None
 
     def _serve(self, timeout_seconds: float) -> bool:
         ready = self._selector.select(timeout_seconds)
@@ -178,6 +198,8 @@ class Supervisor:
     def _record_lines(self, stream: str, lines: list[str]) -> None:
         if lines:
             self._recorder.add_lines(stream, lines)
+            if self._output:
+                self._output.write(lines)
         if stream == "stderr":
             self._stderr_tail.extend(lines)
 
@@ -195,7 +217,10 @@ class Supervisor:
             self._oom_kills.append(outcome.oom_kills())
 
 
-def _become(account: Account) -> None:
-    os.setgroups(account.groups)
-    os.setgid(account.gid)
-    os.setuid(account.uid)
+def _enter(launch: Launch, work_dir: str) -> None:
+    """In the task's process. The folder comes after the account, so that root's rights open no door."""
+    if launch.account:
+        accounts.become(launch.account)
+    os.chdir(work_dir)
+    if launch.has_lease:
+        processes.end_with_supervisor()

@@ -1,3 +1,6 @@
+import contextlib
+from uuid import UUID
+
 from django.db.models import QuerySet
 
 from pooldeck_server.accounts.caller import Caller
@@ -10,7 +13,10 @@ def projects(caller: Caller) -> QuerySet[Project]:
 
 
 def project_named(caller: Caller, name: str) -> Project:
+    """By name or id."""
     project = projects(caller).filter(name=name.strip().lower()).first()
+    with contextlib.suppress(ValueError):
+        project = projects(caller).filter(uuid=UUID(name.strip())).first() or project
     if project is None:
         own = ", ".join(projects(caller).values_list("name", flat=True)[:10]) or "none; ask an admin to add you to one"
         raise NotFound(f"You are in no project named {name[:80]!r}. Your projects: {own}.", "no_such_project")

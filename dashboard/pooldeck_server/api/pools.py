@@ -9,7 +9,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from pooldeck_server.accounts.selectors import user_named
+from pooldeck_server.accounts.selectors import project_named, user_named
 from pooldeck_server.api.authentication import HasAnyToken
 from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes import pools as shapes
@@ -47,6 +47,8 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
         change = shapes.PoolChange.read(request.data)
         if "submitters" in change:
             change["submitters"] = [user_named(username) for username in change["submitters"]]
+        if "quotas" in change:
+            change["quotas"] = {project_named(self.caller, name): gpus for name, gpus in change["quotas"].items()}
         actions.update_pool(self.caller, self.get_object(), **change)
         return self.retrieve(request)
 
@@ -82,6 +84,27 @@ class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
         """Remove the node and revoke its credential."""
         liveness.remove_node(self.caller, self.get_object())
         return Response(status=204)
+
+    @extend_schema(request=shapes.NewCordon)
+    @action(detail=True, methods=["POST"])
+    def cordon(self, request: Request, pk: str) -> Response:
+        """Give the node no new jobs."""
+        return self._set_cordon(request, Node.Cordon.CORDONED)
+
+    @extend_schema(request=shapes.NewCordon)
+    @action(detail=True, methods=["POST"])
+    def drain(self, request: Request, pk: str) -> Response:
+        """Cordon the node, and interrupt its interruptible jobs. Others run to their end."""
+        return self._set_cordon(request, Node.Cordon.DRAINING)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["POST"])
+    def uncordon(self, request: Request, pk: str) -> Response:
+        return self._set_cordon(request, "")
+
+    def _set_cordon(self, request: Request, cordon: str) -> Response:
+        actions.set_cordon(self.caller, self.get_object(), cordon, **shapes.NewCordon.read(request.data))
+        return self.retrieve(request)
 
     @extend_schema(parameters=[SeriesRange], responses=SeriesSerializer)
     @action(detail=True)

@@ -33,11 +33,18 @@ LISTED_METRICS = 200
 
 
 @consistent_read()
-def detailed(request: Request, reference: object, status: int = 200) -> Response:
+def detailed(
+    request: Request,
+    reference: object,
+    status: int = 200,
+    shape: type[shapes.RunSerializer] = shapes.RunDetailSerializer,
+) -> Response:
     run = selectors.one_of(table.with_sizes(caller_of(request)), str(reference))
-    prefetch_related_objects([run], "tasks__job", *(f"tasks__attempts__{name}" for name in ("node", "gpus", "stream")))
+    prefetch_related_objects(
+        [run], "jobs", "tasks__job", *(f"tasks__attempts__{name}" for name in ("node", "gpus", "stream"))
+    )
     context = {"request": request, "summaries": telemetry.summaries([run])}
-    return Response(shapes.RunDetailSerializer(run, context=context).data, status)
+    return Response(shape(run, context=context).data, status)
 
 
 def _shaped(request: Request, runs: Sequence[Run], columns: Sequence[keys.Key], most: int | None) -> list[Any]:

@@ -24,6 +24,7 @@ router = SimpleRouter()
 router.register("runs", runs.RunViewSet, "run")
 router.register("flows", runs.FlowViewSet, "flow")
 router.register("jobs", jobs.JobViewSet, "job")
+router.register("experiments", jobs.ExperimentViewSet, "experiment")
 router.register("artifacts", artifacts.ArtifactViewSet, "artifact")
 router.register("pools", pools.PoolViewSet, "pool")
 router.register("nodes", pools.NodeViewSet, "node")
@@ -42,6 +43,7 @@ urlpatterns = [
     path("runs/<id>/images/", artifacts.RunArtifacts.as_view({"get": "images"}), name="run-images"),
     path("runs/<id>/code/", files.run_code, name="run-code"),
     path("runs/<id>/rerun/", jobs.run_again),
+    path("runs/<id>/priority/", jobs.priority),
     *router.urls,
     path("series/", records.compared_series, name="series"),
     path("names/", runs.names, name="names"),

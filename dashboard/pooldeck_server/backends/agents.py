@@ -7,7 +7,7 @@ from django.db.models import F
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, unwrap
-from pooldeck.protocol.messages import Ack, Assignment, Hello, Missing, Status, Wanted
+from pooldeck.protocol.messages import Ack, Assignment, Gang, Heard, Hello, Missing, Status, Wanted
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
 from pooldeck_server.backends import liveness
@@ -17,15 +17,18 @@ from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Gpu, Node
 from pooldeck_server.runs import reports, task_tokens
-from pooldeck_server.runs.models import Attempt, AttemptState
+from pooldeck_server.runs.models import Attempt, AttemptState, Job
 from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
 from pooldeck_server.telemetry import ingest
 
 NODE_REMOVED = "node_removed"
 
 
+@dataclass(frozen=True)
 class Greeted:
     """The socket is now the node's own."""
+
+    heard: Heard
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,15 @@ def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
     """With the status that follows the hello, so that no task is placed before outside use is known."""
     node = _node(link)
     inventory.record(node, hello)
-    take_status(link, status, now)
+    heard = take_status(link, status, now)
     if node.connection != link.connection:
         Node.objects.filter(pk=node.pk).update(connection=link.connection)
         record_event(node.pool_id, f"{node.name} connected.", node=node)
     live.changed(live.agent_topic(node.pk))
-    return Greeted()
+    return Greeted(heard)
 
 
-def take_status(link: Link, status: Status, now: datetime) -> None:
+def take_status(link: Link, status: Status, now: datetime) -> Heard:
     node = _node(link)
     node.last_seen_at = now
     node.clock_skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
@@ -72,6 +75,7 @@ def take_status(link: Link, status: Status, now: datetime) -> None:
             readings |= status.gpus[gpu.uuid].series(gpu.index)
         _note_occupation(gpu, status.occupied.get(gpu.uuid, "")[:100])
     ingest.store_node_readings(node, readings, now)
+    return Heard(status.sent_at)
 
 
 def _note_occupation(gpu: Gpu, occupied_by: str) -> None:
@@ -103,7 +107,7 @@ def take_missing(link: Link, missing: Missing, now: datetime) -> None:
     for attempt in open_attempts().filter(by_number_or_id(missing.attempt), node_id=link.node_id):
         if missing.start_failure:
             report = Ended("start_failed", message=missing.start_failure[:1000])
-        elif attempt.task.cancel_requested:
+        elif _should_stop(attempt):
             report = Ended("cancelled")
         else:
             message = "The node no longer has this task; its agent's folder may have been deleted. Submit it again."
@@ -121,27 +125,49 @@ def wanted(link: Link) -> Wanted:
     node = _node(link)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
-    attempts = open_attempts().filter(node=node).select_related("task", "run__project", "run__owner", "run__code")
-    return Wanted([_assignment(attempt, node) for attempt in attempts.prefetch_related("gpus")])
+    attempts = open_attempts().filter(node=node).select_related("task__job", "run__project", "run__owner", "run__code")
+    return Wanted([_assignment(attempt) for attempt in attempts.prefetch_related("gpus")])
 
 
-def _assignment(attempt: Attempt, node: Node) -> Assignment:
-    run, grace_seconds = attempt.run, node.pool.grace_seconds
+def _job_of(attempt: Attempt) -> Job:
+    assert attempt.task.job is not None
+    return attempt.task.job
+
+
+def _should_stop(attempt: Attempt) -> bool:
+    return _job_of(attempt).stage == Job.Stage.STOPPING
+
+
+def _assignment(attempt: Attempt) -> Assignment:
+    run, task, job = attempt.run, attempt.task, _job_of(attempt)
+    env = {
+        "POOLDECK_TOKEN": task_tokens.issue(attempt),
+        "POOLDECK_PROJECT": run.project.name,
+        "POOLDECK_RUN_ID": str(run.uuid),
+        "POOLDECK_TASK_ID": str(task.uuid),
+        "POOLDECK_ATTEMPT_NUMBER": str(attempt.number),
+        # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
+    }
+    gang = None
+    if job.output_path:
+        place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
+        gang = Gang(*place, job.output_path, job.needs_output, resumes=job.has_output)
+        # RANK is the node's, until torchrun gives each of its workers their own.
+        numbers = {"RANK": task.rank, "NODE_RANK": task.rank, "NNODES": job.nodes, "N_PROC": job.gpus or 1}
+        env |= {name: str(number) for name, number in numbers.items()}
     return Assignment(
         attempt=str(attempt.uuid),
-        command=attempt.task.command,
-        env={
-            "POOLDECK_TOKEN": task_tokens.issue(attempt),
-            "POOLDECK_PROJECT": run.project.name,
-            "POOLDECK_RUN_ID": str(run.uuid),
-            "POOLDECK_TASK_ID": str(attempt.task.uuid),
-            # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
-            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace_seconds),
-        },
+        command=task.command,
+        env=env,
         gpus=[gpu.uuid for gpu in attempt.gpus.all()],
         code_sha256=run.code.sha256 if run.code else "",
         unix_account=run.owner.unix_account,
-        grace_seconds=grace_seconds,
+        grace_seconds=job.grace_seconds,
         started=attempt.state != AttemptState.ASSIGNED,
-        stop=attempt.task.cancel_requested,
+        stop=_should_stop(attempt),
+        gang=gang,
+        start_in=job.start_in,
+        time_limit_seconds=job.time_limit_seconds,
+        lease_seconds=job.lease_seconds,
     )

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from pooldeck.protocol.batch import Ended
@@ -12,10 +13,13 @@ from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Node
-from pooldeck_server.runs import reports, states
-from pooldeck_server.runs.models import Attempt, Task
+from pooldeck_server.runs import gangs, reports, states
+from pooldeck_server.runs.models import Attempt, Job, Task
 from pooldeck_server.runs.selectors import open_attempts
 from pooldeck_server.telemetry import ingest
+
+# For SIGKILL to take effect.
+KILL_SECONDS = 2
 
 
 def forget_connections() -> None:
@@ -33,7 +37,51 @@ def mark_silent_nodes(now: datetime, listening_since: datetime) -> None:
         for node in overdue:
             message = f"{node.name} has been silent for {settings.LOST_AFTER_SECONDS:g} s."
             record_event(node.pool_id, message, node=node, warning=True)
+            # Before the silence settles those runs for good.
+            for attempt in open_attempts().filter(node=node, task__job__stop=Job.Stop.FAILED):
+                gangs.note_loss(Job.objects.get(tasks=attempt.task_id), attempt, now)
             _set_silent(node, True, now)
+
+
+def give_up_on_silent_nodes(now: datetime, listening_since: datetime) -> None:
+    """Stop the gangs that have lost a node, and end the attempts whose lease has surely run out."""
+    stranded = open_attempts().filter(node__in=Node.objects.filter(silent=True, removed_at=None))
+    affected = Q(task__job__lease_seconds__gt=0) | Q(task__job__nodes__gt=1)
+    for attempt in list(stranded.filter(affected).select_related("node", "task__job")):
+        assert attempt.node and attempt.task.job
+        job, silent_since = attempt.task.job, max(attempt.node.last_seen_at, listening_since)
+        if job.lease_seconds and now > silent_since + _longest_life(job):
+            _expire(attempt, now)
+        elif gangs.could_blame(job) and _is_missed_by_its_gang(attempt, now, listening_since):
+            with transaction.atomic():
+                if still := stranded.filter(pk=attempt.pk).first():
+                    gangs.note_loss(Job.objects.get(tasks=still.task_id), still, now)
+
+
+def _longest_life(job: Job) -> timedelta:
+    """From a node's last word until its supervisor has killed the task."""
+    return timedelta(seconds=(job.lease_seconds or 0) + job.grace_seconds + KILL_SECONDS)
+
+
+@transaction.atomic
+def _expire(attempt: Attempt, now: datetime) -> None:
+    assert attempt.node
+    unheard = open_attempts().filter(pk=attempt.pk, node__last_seen_at=attempt.node.last_seen_at)
+    if still := unheard.first():
+        reports.ended(still, Ended("node_lost", message=gangs.loss_of(attempt.node)), now)
+        ingest.seal_silent(still)
+
+
+def _is_missed_by_its_gang(attempt: Attempt, now: datetime, listening_since: datetime) -> bool:
+    """When all its nodes fall silent together, the server is likelier to be cut off, and the gang runs on."""
+    assert attempt.node
+    patience = timedelta(seconds=settings.LOST_AFTER_SECONDS)
+    ranks = Attempt.objects.filter(task__job=attempt.task.job_id, number=attempt.number).exclude(
+        end_reason="exited", exit_code=0
+    )
+    heard = Q(node__silent=False, node__heard_since__lt=now - patience)
+    heard &= Q(node__last_seen_at__gt=attempt.node.last_seen_at + patience)
+    return listening_since < now - patience and ranks.filter(heard).exists()
 
 
 def mark_silent_scripts(now: datetime, listening_since: datetime) -> None:
@@ -54,7 +102,7 @@ def mark_returned(node: Node, now: datetime) -> None:
 
 
 def _set_silent(node: Node, silent: bool, now: datetime) -> None:
-    Node.objects.filter(pk=node.pk).update(silent=silent)
+    Node.objects.filter(pk=node.pk).update(silent=silent, heard_since=now)
     states.settle(Task.objects.filter(latest_attempt__in=open_attempts().filter(node=node)), now)
 
 
@@ -66,6 +114,9 @@ def remove_node(caller: Caller, node: Node) -> None:
     if not Node.objects.filter(pk=node.pk, removed_at=None).update(removed_at=now, connection=""):
         return
     for attempt in open_attempts().filter(node=node):
+        # It may not have heard, and then runs the task until the lease is out.
+        for job in Job.objects.filter(tasks=attempt.task_id, lease_seconds__gt=0):
+            Job.objects.filter(pk=job.pk).update(not_before=now + _longest_life(job))
         message = f"An admin removed node {node.name} while the task was on it. Submit the run again."
         reports.ended(attempt, Ended("node_removed", message=message), now)
     inventory.update_account_sharing(node.pool)

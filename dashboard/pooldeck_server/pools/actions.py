@@ -1,17 +1,17 @@
 """What admins do to pools, and how a node joins one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
 
-from pooldeck.protocol.names import clean_name
+from pooldeck.protocol.names import clean_name, one_line
 from pooldeck_server import live
 from pooldeck_server.accounts import secrets
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role, User
-from pooldeck_server.errors import Conflict, Forbidden, NotFound
+from pooldeck_server.errors import Conflict, Forbidden, NotFound, Refused
 from pooldeck_server.pools.models import DefaultPool, JoinToken, Node, Pool, PoolEvent
 
 JOIN_TOKEN_HOURS = 24
@@ -47,19 +47,56 @@ def update_pool(
     *,
     access: str | None = None,
     submitters: Iterable[User] | None = None,
-    grace_seconds: int | None = None,
+    quotas: Mapping[Project, int | None] | None = None,
+    **numbers: int | None,
 ) -> None:
+    """`numbers` are among `Pool.RANGES`. A quota of None is lifted; projects that are not named keep theirs."""
     caller.require_admin()
     pool.refresh_from_db()
     if access and access != pool.access:
         pool.access = access
         record_event(pool.pk, f"{caller.user} set who may submit: {pool.get_access_display().lower()}.")
-    if grace_seconds is not None:
-        pool.grace_seconds = grace_seconds
+    changes = {name: value for name, value in numbers.items() if value != getattr(pool, name)}
+    for name, value in changes.items():
+        setattr(pool, name, value)
+        record_event(pool.pk, f"{caller.user} set {name} to {'no limit' if value is None else value}.")
+    if 100 * pool.cycle_seconds > pool.cycle_share_percent * pool.period_seconds:
+        raise Refused(
+            f"A cycle job of {pool.cycle_seconds} s would not fit into {pool.cycle_share_percent}% of a period of "
+            f"{pool.period_seconds} s. Shorten the job's time, or raise the share or the period."
+        )
     if submitters is not None:
         pool.submitters.set(submitters)
+    former = dict(pool.quotas.values_list("project_id", "gpus"))
+    for project, gpus in (quotas or {}).items():
+        if gpus != former.get(project.pk):
+            _set_quota(caller, pool, project, gpus)
     pool.save()
     live.changed(live.POOLS)
+
+
+def _set_quota(caller: Caller, pool: Pool, project: Project, gpus: int | None) -> None:
+    pool.quotas.filter(project=project).delete()
+    if gpus is not None:
+        pool.quotas.create(project=project, gpus=gpus)
+    # Everyone reads a pool's events, but not every project's name.
+    record_event(pool.pk, f"{caller.user} {'lifted' if gpus is None else 'set'} a project's quota.")
+
+
+@transaction.atomic
+def set_cordon(caller: Caller, node: Node, cordon: str, reason: str = "") -> None:
+    """`cordon` is one of `Node.Cordon`, or empty to lift it. Draining a cordoned node keeps its reason."""
+    caller.require_admin()
+    reason = (one_line(reason)[: Node.REASON_CHARS] or node.cordon_reason) if cordon else ""
+    if (
+        Node.objects.filter(pk=node.pk)
+        .exclude(cordon=cordon, cordon_reason=reason)
+        .update(cordon=cordon, cordon_reason=reason)
+    ):
+        verb = {Node.Cordon.CORDONED.value: "cordoned", Node.Cordon.DRAINING.value: "began to drain", "": "reopened"}[
+            cordon
+        ]
+        record_event(node.pool_id, f"{caller.user} {verb} {node.name}{f': {reason}' if reason else '.'}", node=node)
 
 
 @transaction.atomic

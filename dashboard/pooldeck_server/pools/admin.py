@@ -1,7 +1,7 @@
 from django.contrib import admin
 
 from pooldeck_server.accounts.admin import ReadOnlyAdmin
-from pooldeck_server.pools.models import Gpu, JoinToken, Node, NodeShape, Pool, PoolEvent
+from pooldeck_server.pools.models import Gpu, JoinToken, Node, NodeShape, Pool, PoolEvent, Quota
 
 admin.site.register(Pool, ReadOnlyAdmin, list_display=["name", "backend", "access", "shares_account"])
 admin.site.register(NodeShape, ReadOnlyAdmin, list_display=["__str__", "pool", "platform", "driver", "most_nodes"])
@@ -9,3 +9,4 @@ admin.site.register(Node, ReadOnlyAdmin, list_display=["name", "pool", "state", 
 admin.site.register(Gpu, ReadOnlyAdmin, list_display=["uuid", "node", "index", "model", "present"])
 admin.site.register(JoinToken, ReadOnlyAdmin, list_display=["hint", "pool", "expires_at", "revoked_at"])
 admin.site.register(PoolEvent, ReadOnlyAdmin, list_display=["at", "pool", "level", "message"], list_filter=["pool"])
+admin.site.register(Quota, ReadOnlyAdmin, list_display=["pool", "project", "gpus"])

@@ -17,3 +17,4 @@ class PoolFilter(django_filters.FilterSet):
 
 class NodeFilter(django_filters.FilterSet):
     pool = django_filters.CharFilter("pool__name", lookup_expr="iexact")
+    name = django_filters.CharFilter(lookup_expr="iexact")

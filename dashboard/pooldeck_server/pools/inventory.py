@@ -7,12 +7,13 @@ from pooldeck.protocol import limits
 from pooldeck.protocol.messages import Hello
 from pooldeck_server import live
 from pooldeck_server.errors import Refused
+from pooldeck_server.pools import addresses
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool
 
 _COPIED = (
     *("agent_version", "hostname", "os", "platform", "glibc", "python", "cpus", "memory_bytes"),
-    *("driver", "cuda", "gpu_error", "isolated"),
+    *("driver", "cuda", "gpu_error", "isolated", "address", "interfaces", "home"),
 )
 _TEXT_CHARS = 500
 _MOST_CPUS = 100_000
@@ -46,6 +47,8 @@ def _check(node: Node, hello: Hello) -> None:
         and hello.memory_bytes > 0
         and len(hello.gpus) <= limits.GPUS_PER_NODE
         and all(0 <= gpu.index < limits.GPUS_PER_NODE for gpu in hello.gpus)
+        and len({gpu.index for gpu in hello.gpus}) == len(hello.gpus)
+        and addresses.are_interfaces(hello.interfaces)
         and max(map(len, texts)) <= _TEXT_CHARS
     ):
         raise Refused("The agent's description of its node is out of range. Install the server's own agent.")

@@ -1,6 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
+from pooldeck.protocol.jobs import MOST_GPUS
 from pooldeck.protocol.names import NAME_CHARS
 from pooldeck.protocol.units import counted, format_bytes
 from pooldeck_server.accounts.models import Project, Secret, User
@@ -8,7 +9,15 @@ from pooldeck_server.accounts.models import Project, Secret, User
 
 class Pool(models.Model):
     LOCAL_NAME = "local"
-    LONGEST_GRACE_SECONDS = 3600
+    # The least and the most of each numeric setting.
+    RANGES = {
+        "grace_seconds": (0, 3600),
+        "lease_seconds": (5, 7 * 86400),
+        "period_seconds": (2, 30 * 86400),
+        "cycle_seconds": (1, 86400),
+        "cycle_share_percent": (1, 100),
+        "dedicated_gpus": (0, MOST_GPUS),
+    }
 
     class Backend(models.TextChoices):
         AGENTS = "agents"
@@ -25,6 +34,12 @@ class Pool(models.Model):
     # Some node runs tasks under its agent's own account, where they can read its secrets.
     shares_account = models.BooleanField(default=False)
     grace_seconds = models.PositiveIntegerField(default=30)
+    lease_seconds = models.PositiveIntegerField(default=600)
+    period_seconds = models.PositiveIntegerField(default=7200)
+    cycle_seconds = models.PositiveIntegerField(default=90)
+    cycle_share_percent = models.PositiveIntegerField(default=50)
+    # The most that dedicated jobs may hold together.
+    dedicated_gpus = models.PositiveIntegerField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
@@ -42,6 +57,20 @@ class Pool(models.Model):
         if user.is_superuser or self.access == self.Access.MEMBERS:
             return user.is_active
         return self.access == self.Access.LISTED and user.is_active and user in self.submitters.all()
+
+
+class Quota(models.Model):
+    """The most GPUs of a pool that a project's jobs may hold at once."""
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="quotas")
+    project = models.ForeignKey(Project, models.CASCADE, related_name="quotas")
+    gpus = models.PositiveIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["pool", "project"], name="one_quota_per_project")]
+
+    def __str__(self) -> str:
+        return f"{counted(self.gpus, 'GPU')} of {self.pool} for {self.project}"
 
 
 class DefaultPool(models.Model):
@@ -72,9 +101,20 @@ class NodeShape(models.Model):
         gpus = [f"{self.gpus} × {self.gpu_model}"] if self.gpus else []
         return ", ".join([*gpus, counted(self.cpus, "CPU"), format_bytes(self.memory_bytes)])
 
+    @property
+    def card(self) -> str:
+        return self.gpu_model + (f" ({format_bytes(self.gpu_memory_bytes)})" if self.gpu_memory_bytes else "")
+
 
 class Node(models.Model):
     NOTABLE_SKEW_SECONDS = 5
+    REASON_CHARS = 500
+
+    class Cordon(models.TextChoices):
+        # It takes no new jobs.
+        CORDONED = "cordoned"
+        # Nor does it keep interruptible ones.
+        DRAINING = "draining"
 
     pool = models.ForeignKey(Pool, models.PROTECT, related_name="nodes")
     name = models.CharField(max_length=NAME_CHARS)
@@ -86,6 +126,9 @@ class Node(models.Model):
     connection = models.CharField(max_length=32, blank=True)
     last_seen_at = models.DateTimeField(default=timezone.now)
     silent = models.BooleanField(default=False)
+    heard_since = models.DateTimeField(default=timezone.now)
+    cordon = models.CharField(max_length=16, choices=Cordon, blank=True)
+    cordon_reason = models.TextField(blank=True)
     clock_skew_seconds = models.FloatField(default=0)
     unreadable_messages = models.PositiveBigIntegerField(default=0)
 
@@ -102,6 +145,9 @@ class Node(models.Model):
     cuda = models.TextField(blank=True)
     gpu_error = models.TextField(blank=True)
     isolated = models.BooleanField(default=False)
+    address = models.TextField(blank=True)
+    interfaces = models.JSONField(default=list)
+    home = models.TextField(blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["pool", "name"], name="one_node_per_name")]

@@ -13,7 +13,9 @@ def nodes() -> QuerySet[Node]:
 
 
 def pools() -> QuerySet[Pool]:
-    return Pool.objects.prefetch_related("shapes", "submitters", Prefetch("nodes", nodes())).order_by("name")
+    return Pool.objects.prefetch_related(
+        "shapes", "submitters", "quotas__project", Prefetch("nodes", nodes())
+    ).order_by("name")
 
 
 def with_real_gpus(queryset: QuerySet[Pool], wanted: bool) -> QuerySet[Pool]:

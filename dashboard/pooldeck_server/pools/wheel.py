@@ -26,7 +26,7 @@ Requires-Python: >=3.8
 Requires-Dist: nvidia-ml-py>=12.575
 """
 # These need a newer Python, and other packages.
-_NOT_IN_SDK = ("pooldeck/agent/", "pooldeck/cli/", "pooldeck/browser.py", "pooldeck/lifetime.py")
+_NOT_IN_SDK = ("pooldeck/agent/", "pooldeck/cli/", "pooldeck/isc/", "pooldeck/browser.py", "pooldeck/lifetime.py")
 
 
 def _files(folders: dict[str, Path]) -> Iterator[tuple[str, bytes]]:
@@ -50,15 +50,14 @@ def build() -> bytes:
 @functools.cache
 def build_sdk() -> bytes:
     files = _files({"pooldeck": Path(pooldeck.__file__).parent})
-    return _packed(
-        "pooldeck_sdk", {name: data for name, data in files if not name.startswith(_NOT_IN_SDK)}, _SDK_METADATA
-    )
+    own = {"METADATA": _SDK_METADATA, "entry_points.txt": "[console_scripts]\npooldeck = pooldeck.__main__:main\n"}
+    return _packed("pooldeck_sdk", {name: data for name, data in files if not name.startswith(_NOT_IN_SDK)}, own)
 
 
-def _packed(distribution: str, files: dict[str, bytes], metadata: str = "") -> bytes:
+def _packed(distribution: str, files: dict[str, bytes], replaced: dict[str, str] | None = None) -> bytes:
     info, installed = f"{distribution}-{pooldeck.__version__}.dist-info", importlib.metadata.distribution("pooldeck")
     texts = {name: installed.read_text(name) or "" for name in ("METADATA", "entry_points.txt", "licenses/LICENSE")}
-    texts["METADATA"] = metadata or texts["METADATA"]
+    texts |= replaced or {}
     files = files | {f"{info}/{name}": text.encode() for name, text in texts.items()} | {f"{info}/WHEEL": _WHEEL}
     buffer, record = io.BytesIO(), []
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as wheel:

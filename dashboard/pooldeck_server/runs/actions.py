@@ -1,8 +1,7 @@
-"""What people and the scheduler do to runs."""
+"""What people do to runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -12,9 +11,10 @@ from django.utils import timezone
 from pooldeck.protocol import tracking
 from pooldeck_server import live
 from pooldeck_server.accounts.caller import Caller
-from pooldeck_server.accounts.models import Project
-from pooldeck_server.errors import Conflict
-from pooldeck_server.pools.models import Gpu, Node, Pool
+from pooldeck_server.accounts.models import Project, Role
+from pooldeck_server.database import batched
+from pooldeck_server.errors import Conflict, Forbidden
+from pooldeck_server.pools.models import Pool
 from pooldeck_server.runs import descriptions, selectors, states
 from pooldeck_server.runs.models import FINAL_STATES, Attempt, Flow, Job, Run, State, Task
 from pooldeck_server.storage import actions as storage
@@ -24,16 +24,12 @@ QUEUE_JOBS = 10_000
 
 
 @dataclass(frozen=True)
-class NewTask:
-    """A task with a job of its own."""
+class NewJob:
+    """`job` is not saved yet, and lacks its run and pool. In a gang, the tasks are named by rank."""
 
     name: str
     command: list[str]
-    gpus: int = 0
-    millicpus: int = 0
-    memory_bytes: int = 0
-    only_node: Node | None = None
-    only_gpu: Gpu | None = None
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class NewRun:
     pool: Pool
     flow: str
     kind: Run.Kind
-    tasks: Sequence[NewTask]
+    jobs: Sequence[NewJob]
     id: UUID | None = None
     command: list[str] = field(default_factory=list)
     params: dict[str, Any] = field(default_factory=dict)
@@ -50,17 +46,18 @@ class NewRun:
     git: tracking.Git | None = None
     request: dict[str, Any] | None = None
     rerun_of: Run | None = None
+    warnings: Sequence[str] = ()
 
 
 @transaction.atomic
 def queue_run(caller: Caller, new: NewRun) -> Run:
     """Sent twice with one id, it queues once."""
     if new.id and (earlier := Run.objects.filter(uuid=new.id).first()):
-        if earlier.owner_id != caller.user.pk or earlier.project_id != new.project.pk:
+        if earlier.owner_id != caller.user.pk or (earlier.project_id, earlier.kind) != (new.project.pk, new.kind):
             raise Conflict("Another run has that id. Make a new one.")
         return earlier
     selectors.refuse_if_deleted(str(new.id))
-    if selectors.queued_jobs().filter(pool=new.pool).count() + len(new.tasks) > QUEUE_JOBS:
+    if selectors.queued_jobs().filter(pool=new.pool).count() + len(new.jobs) > QUEUE_JOBS:
         raise Conflict(
             f"The queue of pool {new.pool.name} is full, at {QUEUE_JOBS:,} jobs. Cancel some, or submit later."
         )
@@ -77,6 +74,7 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
         code=new.code,
         request=new.request,
         rerun_of=new.rerun_of,
+        warnings=list(new.warnings),
     )
     descriptions.add_params(run, new.params)
     if new.code:
@@ -84,52 +82,66 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
     if new.git:
         descriptions.add_provenance(run, tracking.Provenance(git=new.git), run.created_at)
     run.changes.create(state=State.QUEUED, at=run.created_at)
-    for task in new.tasks:
-        job = run.jobs.create(
-            pool=new.pool,
-            gpus=task.gpus,
-            millicpus=task.millicpus,
-            memory_bytes=task.memory_bytes,
-            only_node=task.only_node,
-            only_gpu=task.only_gpu,
-        )
-        run.tasks.create(job=job, name=task.name, command=task.command)
+    for one in new.jobs:
+        one.job.run, one.job.pool = run, new.pool
+        one.job.save()
+        _add_tasks(one.job, one.name, one.command, first_rank=0)
     live.changed(live.RUNS)
     return run
 
 
+def _add_tasks(job: Job, name: str, command: list[str], first_rank: int) -> None:
+    Task.objects.bulk_create(
+        Task(run=job.run, job=job, rank=rank, name=f"rank-{rank}" if job.nodes > 1 else name, command=command)
+        for rank in range(first_rank, job.nodes)
+    )
+
+
+@transaction.atomic
+def divide(job: Job, nodes: int, gpus_each: int) -> None:
+    """Size a job that was queued before its pool had any nodes."""
+    if Job.objects.filter(pk=job.pk, stage=Job.Stage.QUEUED).update(is_sized=True, nodes=nodes, gpus=gpus_each):
+        if nodes > job.nodes:
+            job.nodes, first = nodes, job.tasks.get()
+            job.tasks.update(name="rank-0")
+            _add_tasks(job, first.name, first.command, first_rank=1)
+        live.changed(live.RUNS, live.run_topic(job.run.uuid))
+
+
 @transaction.atomic
 def cancel(caller: Caller, run: Run, only: Task | None = None) -> None:
+    """A rank is cancelled with its gang."""
     selectors.require_change(caller, run, "cancel")
-    tasks = run.tasks.filter(pk=only.pk) if only else run.tasks.all()
+    tasks = run.tasks.all()
+    if only:
+        tasks = tasks.filter(job=only.job_id) if only.job_id else tasks.filter(pk=only.pk)
     tasks.exclude(state__in=FINAL_STATES).update(cancel_requested=True)
-    Job.objects.filter(tasks__in=tasks, stage=Job.Stage.QUEUED).update(stage=Job.Stage.WITHDRAWN, waiting_reason="")
+    jobs = Job.objects.filter(tasks__in=tasks.filter(cancel_requested=True))
+    jobs.filter(stage=Job.Stage.QUEUED).update(stage=Job.Stage.ENDED, waiting_reason="")
+    jobs.exclude(stage=Job.Stage.ENDED).update(stage=Job.Stage.STOPPING, stop="", waiting_reason="")
     states.settle(tasks, timezone.now())
     nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).exclude(node=None).values_list("node_id", flat=True)
     live.changed(*map(live.agent_topic, set(nodes)))
 
 
-def assign(job: Job, node: Node, gpus: Sequence[Gpu], now: datetime) -> None:
-    """Call in the transaction that found the job queued and the room free."""
-    job.stage, job.waiting_reason = Job.Stage.PLACED, f"Starting on {node.name}."
-    job.save(update_fields=["stage", "waiting_reason"])
-    task = job.tasks.get()
-    task.latest_attempt = task.attempts.create(
-        run_id=job.run_id,
-        number=task.attempts.count() + 1,
-        node=node,
-        gpu_count=len(gpus),
-        millicpus=job.millicpus,
-        memory_bytes=job.memory_bytes,
-        assigned_at=now,
-    )
-    task.latest_attempt.gpus.add(*gpus)
-    task.save(update_fields=["latest_attempt"])
-    # The task stays queued until its process has started.
-    live.changed(live.agent_topic(node.pk), live.POOLS, live.RUNS, live.run_topic(job.run.uuid))
+def require_priority(caller: Caller, project: Project, priority: int) -> None:
+    if priority > 0 and not caller.has_role(project.pk, Role.ADMIN):
+        raise Forbidden(f"Only an admin of project {project.name} may give a priority above 0. Ask one to raise it.")
 
 
+@transaction.atomic
+def set_priority(caller: Caller, run: Run, priority: int) -> None:
+    selectors.require_change(caller, run, "change the priority of")
+    require_priority(caller, run.project, priority)
+    if not run.jobs.exclude(stage=Job.Stage.ENDED).update(priority=priority):
+        raise Conflict(f"Run {run.pk} neither waits nor runs on a pool, so it has no priority.")
+    live.changed(live.RUNS, live.run_topic(run.uuid))
+
+
+@transaction.atomic
 def explain_wait(job_ids: Sequence[int], reason: str) -> None:
-    jobs = Job.objects.filter(pk__in=job_ids, stage=Job.Stage.QUEUED)
-    jobs.update(waiting_reason=reason)
-    live.changed(live.RUNS, *map(live.run_topic, set(jobs.values_list("run__uuid", flat=True))))
+    for some in batched(job_ids):
+        jobs = Job.objects.filter(pk__in=some, stage=Job.Stage.QUEUED)
+        jobs.update(waiting_reason=reason)
+        live.changed(*map(live.run_topic, set(jobs.values_list("run__uuid", flat=True))))
+    live.changed(live.RUNS)

@@ -19,6 +19,9 @@ class Amount:
     def cpus(self) -> float:
         return self.millicpus / 1000
 
+    def holds(self, other: "Amount") -> bool:
+        return other.gpus <= self.gpus and other.millicpus <= self.millicpus and other.memory_bytes <= self.memory_bytes
+
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.gpus + other.gpus, self.millicpus + other.millicpus, self.memory_bytes + other.memory_bytes)
 
@@ -35,7 +38,7 @@ class GpuSlot:
             return "booked"
         if not self.node.is_online or self.node.gpu_error:
             return "unavailable"
-        return "occupied" if self.gpu.occupied_by else "free"
+        return "occupied" if self.gpu.occupied_by else "cordoned" if self.node.cordon else "free"
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class NodeUse:
     attempts: list[Attempt]
 
     @property
+    def cordon(self) -> str:
+        return "drained" if self.node.cordon == Node.Cordon.DRAINING and not self.attempts else self.node.cordon
+
+    @property
     def slots(self) -> list[GpuSlot]:
         holders = {gpu.pk: attempt for attempt in self.attempts for gpu in attempt.gpus.all()}
         return [GpuSlot(gpu, self.node, holders.get(gpu.pk)) for gpu in self.node.present_gpus]
@@ -75,12 +82,16 @@ class NodeUse:
             sum(attempt.millicpus for attempt in self.attempts),
             sum(attempt.memory_bytes for attempt in self.attempts),
         )
-        free = Amount(
-            states.count("free"),
-            max(0, total.millicpus - used.millicpus),
-            max(0, total.memory_bytes - used.memory_bytes),
-        )
-        return Capacity(total, used, free)
+        free = Amount(states.count("free"), *self._unreserved())
+        return Capacity(total, used, Amount() if self.node.cordon else free)
+
+    def has_room(self, millicpus: int, memory_bytes: int) -> bool:
+        return Amount(0, *self._unreserved()).holds(Amount(0, millicpus, memory_bytes))
+
+    def _unreserved(self) -> tuple[int, int]:
+        millicpus = self.node.cpus * 1000 - sum(attempt.millicpus for attempt in self.attempts)
+        memory_bytes = self.node.memory_bytes - sum(attempt.memory_bytes for attempt in self.attempts)
+        return max(0, millicpus), max(0, memory_bytes)
 
 
 def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:

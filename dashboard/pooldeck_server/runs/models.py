@@ -9,6 +9,7 @@ from django.db import models
 from django.utils import timezone
 
 from pooldeck.protocol import limits
+from pooldeck.protocol.jobs import DEDICATED, MODES
 from pooldeck_server.accounts.models import Project, User
 from pooldeck_server.environments.models import Environment
 from pooldeck_server.pools.models import Gpu, Node, Pool
@@ -26,6 +27,7 @@ class State(models.TextChoices):
 
 
 FINAL_STATES = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
+WAITING_STATES = frozenset({State.QUEUED, State.PAUSED})
 
 
 class AttemptState(models.TextChoices):
@@ -51,7 +53,7 @@ class Progress(models.Model):
 
     uuid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
-    # Why it failed or is lost.
+    # Why it failed, is lost or paused, or waits to be tried again.
     cause = models.TextField(blank=True)
     created_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True)
@@ -73,6 +75,8 @@ class Run(Progress):
     class Kind(models.TextChoices):
         COMMAND = "command"
         BENCHMARK = "benchmark"
+        # From an `.isc` file.
+        EXPERIMENT = "experiment"
         # Started by `pooldeck.init`, outside any pool.
         SCRIPT = "script"
 
@@ -90,6 +94,8 @@ class Run(Progress):
     ended_gpu_seconds = models.FloatField(default=0)
     name = models.CharField(max_length=limits.TITLE_CHARS, blank=True)
     notes = models.TextField(blank=True)
+    # What its owner should know, though it did not stop the run.
+    warnings = models.JSONField(default=list)
     # For a pool's run: what was asked for, to ask for it again.
     request = models.JSONField(null=True)
     rerun_of = models.ForeignKey("self", models.SET_NULL, null=True, related_name="reruns")
@@ -109,6 +115,11 @@ class Run(Progress):
         return self.name or self.flow.name
 
     @cached_property
+    def only_job(self) -> "Job | None":
+        """Of a command or an experiment."""
+        return next(iter(self.jobs.all()), None) if self.kind in (self.Kind.COMMAND, self.Kind.EXPERIMENT) else None
+
+    @cached_property
     def tag_names(self) -> list[str]:
         return [tag.name for tag in self.tags.all()]
 
@@ -123,23 +134,72 @@ class DeletedRun(models.Model):
 
 
 class Job(models.Model):
-    """A gang of tasks asking for compute. The amounts are each task's."""
+    """A gang of tasks asking for compute, one on each of its nodes. The amounts are each task's."""
 
     class Stage(models.TextChoices):
         QUEUED = "queued"
         PLACED = "placed"
-        WITHDRAWN = "withdrawn"
+        # Its ranks have been told to exit.
+        STOPPING = "stopping"
+        ENDED = "ended"
+
+    class Stop(models.TextChoices):
+        """Why its latest attempt was stopped."""
+
+        INTERRUPTED = "interrupted"
+        FAILED = "gang_failed"
+        TIME_LIMIT = "time_limit"
+        # Its supervisors could not reach the server.
+        CUT_OFF = "lease_expired"
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="jobs")
     pool = models.ForeignKey(Pool, models.PROTECT, related_name="jobs")
     stage = models.CharField(max_length=16, choices=Stage, default=Stage.QUEUED, db_index=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    nodes = models.PositiveIntegerField(default=1)
+    # False while its pool has had no nodes to divide it among.
+    is_sized = models.BooleanField(default=True)
     gpus = models.PositiveIntegerField(default=0)
+    gpu_type = models.TextField(blank=True)
     millicpus = models.PositiveIntegerField(default=0)
     memory_bytes = models.BigIntegerField(default=0)
     only_node = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+")
     only_gpu = models.ForeignKey(Gpu, models.PROTECT, null=True, related_name="+")
+    mode = models.CharField(max_length=16, choices=[(mode, mode) for mode in MODES], default=DEDICATED)
+    priority = models.IntegerField(default=0)
+    retries = models.PositiveIntegerField(default=0)
+    # It may start with `~`. A job without one, such as a benchmark's, gets no rank variables either.
+    output_path = models.TextField(blank=True)
+    needs_output = models.BooleanField(default=False)
+    start_in = models.TextField(blank=True)
+
+    # Its standing in the line, as `scheduling.policy.model.JobState` explains it.
+    place_at = models.DateTimeField(default=timezone.now)
+    waiting_since = models.DateTimeField(default=timezone.now)
+    holding_since = models.DateTimeField(null=True)
+    run_seconds = models.FloatField(default=0)
+    turn_used_seconds = models.FloatField(default=0)
     waiting_reason = models.TextField(blank=True)
-    created_at = models.DateTimeField(default=timezone.now)
+    # A removed node may run its rank until then.
+    not_before = models.DateTimeField(null=True)
+    retries_used = models.PositiveIntegerField(default=0)
+
+    # Of its latest attempt. The times are the pool's as they were at its start, which its supervisors keep.
+    attempt_number = models.PositiveIntegerField(default=0)
+    last_nodes = models.JSONField(default=list)
+    started_at = models.DateTimeField(null=True)
+    grace_seconds = models.PositiveIntegerField(default=30)
+    time_limit_seconds = models.PositiveIntegerField(null=True)
+    lease_seconds = models.PositiveIntegerField(null=True)
+    master_address = models.TextField(blank=True)
+    master_port = models.PositiveIntegerField(default=0)
+    stop = models.CharField(max_length=16, choices=Stop, blank=True)
+    stop_cause = models.TextField(blank=True)
+    culprit = models.ForeignKey("Attempt", models.SET_NULL, null=True, related_name="+")
+    # The output path in full: as rank 0 has reported it, and before that as the pool's nodes suggest.
+    output_folder = models.TextField(blank=True)
+    has_output = models.BooleanField(default=False)
 
     def __str__(self) -> str:
         return f"Job {self.pk}"
@@ -148,11 +208,24 @@ class Job(models.Model):
     def cpus(self) -> float:
         return self.millicpus / 1000
 
+    @property
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes
+
+    @property
+    def tries_again(self) -> bool:
+        """Once the ranks of its stopped attempt have exited."""
+        return self.stage == self.Stage.STOPPING and (
+            self.stop in (self.Stop.INTERRUPTED, self.Stop.CUT_OFF)
+            or (self.stop == self.Stop.FAILED and self.retries_used < self.retries)
+        )
+
 
 class Task(Progress):
     run = models.ForeignKey(Run, models.CASCADE, related_name="tasks")
     job = models.ForeignKey(Job, models.CASCADE, null=True, related_name="tasks")
     name = models.CharField(max_length=limits.TITLE_CHARS)
+    rank = models.PositiveIntegerField(default=0)
     command = models.JSONField(default=list)
     latest_attempt = models.OneToOneField("Attempt", models.SET_NULL, null=True, related_name="+")
     cancel_requested = models.BooleanField(default=False)
@@ -167,7 +240,7 @@ class Task(Progress):
 
     @property
     def waiting_reason(self) -> str:
-        return self.job.waiting_reason if self.job and self.state == State.QUEUED else ""
+        return self.job.waiting_reason if self.job and self.state in WAITING_STATES else ""
 
 
 class Attempt(models.Model):
@@ -204,11 +277,17 @@ class Attempt(models.Model):
     signal = models.TextField(blank=True)
     message = models.TextField(blank=True)
     stderr_tail = models.TextField(blank=True)
+    # Of a cycle job, which then counts against their share of the period.
+    kept_others_waiting = models.BooleanField(default=False)
 
     class Meta:
         ordering = ["pk"]
         constraints = [models.UniqueConstraint(fields=["task", "number"], name="one_attempt_per_number")]
-        indexes = [models.Index(fields=["node"], condition=models.Q(ended_at=None), name="open_attempts")]
+        indexes = [
+            models.Index(fields=["node"], condition=models.Q(ended_at=None), name="open_attempts"),
+            models.Index(fields=["node", "ended_at"], name="attempts_by_end"),
+            models.Index(fields=["ended_at"], condition=models.Q(kept_others_waiting=True), name="contested_attempts"),
+        ]
 
     def __str__(self) -> str:
         return f"Attempt {self.number} of task {self.task_id}"
@@ -217,6 +296,10 @@ class Attempt(models.Model):
     def origin(self) -> datetime:
         """The moment from which its records' times count."""
         return self.started_at or self.assigned_at
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.end_reason == "time_limit" or (self.end_reason == "exited" and self.exit_code == 0)
 
     @property
     def known_until(self) -> datetime:

@@ -8,8 +8,8 @@ from django.db.models import F
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, Facts, Started
 from pooldeck_server import live
-from pooldeck_server.runs import states
-from pooldeck_server.runs.models import Attempt, AttemptState, Run, Task
+from pooldeck_server.runs import gangs, states
+from pooldeck_server.runs.models import Attempt, AttemptState, Job, Run, Task
 
 
 def started(attempt: Attempt, report: Started, now: datetime) -> None:
@@ -21,6 +21,8 @@ def started(attempt: Attempt, report: Started, now: datetime) -> None:
     attempt.state, attempt.started_at = AttemptState.RUNNING, datetime.fromtimestamp(moment, UTC)
     attempt.work_dir, attempt.unix_account = report.work_dir, report.account
     attempt.save(update_fields=["state", "started_at", "work_dir", "unix_account"])
+    if attempt.task.job:
+        gangs.note_start(attempt.task.job, attempt, report)
     states.settle(Task.objects.filter(pk=attempt.task_id), now)
 
 
@@ -44,6 +46,8 @@ def ended(attempt: Attempt, report: Ended, now: datetime) -> None:
     attempt.message, attempt.stderr_tail = report.message, report.stderr_tail
     attempt.save()
     Run.objects.filter(pk=attempt.run_id).update(ended_gpu_seconds=F("ended_gpu_seconds") + attempt.gpu_seconds)
+    if job := Job.objects.filter(tasks=attempt.task_id).first():
+        gangs.note_exit(job, attempt, now)
     states.settle(Task.objects.filter(pk=attempt.task_id), now)
     live.changed(live.POOLS)
     if attempt.node_id:

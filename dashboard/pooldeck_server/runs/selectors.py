@@ -1,12 +1,13 @@
 import json
 from uuid import UUID
 
-from django.db.models import Count, Max, Prefetch, Q, QuerySet
+from django.db.models import Case, Count, Max, Prefetch, Q, QuerySet, When
 
+from pooldeck.protocol.jobs import CYCLE
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Role
 from pooldeck_server.errors import Forbidden, NotFound
-from pooldeck_server.runs.models import Attempt, DeletedRun, Flow, Job, Provenance, Run, State, Task
+from pooldeck_server.runs.models import Attempt, DeletedRun, Flow, Job, Provenance, Run, Task
 
 _UUID_CHARS = 32
 
@@ -17,7 +18,9 @@ def open_attempts() -> QuerySet[Attempt]:
 
 def progress_prefetches() -> list[Prefetch]:
     """For `gpu_hours` and `waiting_reason`."""
-    waiting_jobs = Job.objects.filter(tasks__state=State.QUEUED).exclude(waiting_reason="").order_by("pk")
+    waiting_jobs = (
+        Job.objects.filter(stage__in=[Job.Stage.QUEUED, Job.Stage.PLACED]).exclude(waiting_reason="").order_by("pk")
+    )
     return [
         Prefetch("attempts", open_attempts().select_related("node"), to_attr="open_attempts"),
         Prefetch("jobs", waiting_jobs, to_attr="waiting_jobs"),
@@ -107,7 +110,14 @@ def flows(caller: Caller) -> QuerySet[Flow]:
 def queued_jobs() -> QuerySet[Job]:
     """Of every project, in the order of the queue."""
     waiting = Job.objects.filter(stage=Job.Stage.QUEUED)
-    return waiting.select_related("pool", "run__flow", "run__owner").order_by("pk")
+    return waiting.select_related("pool", "run__flow", "run__owner").order_by(
+        Case(When(mode=CYCLE, then=0), default=1), "-priority", "place_at", "run_seconds", "pk"
+    )
+
+
+def queue_positions(pool_id: int) -> dict[int, int]:
+    in_order = queued_jobs().filter(pool=pool_id).values_list("pk", flat=True)
+    return {job_id: position for position, job_id in enumerate(in_order, 1)}
 
 
 def may_change(caller: Caller, of_run: Run) -> bool:

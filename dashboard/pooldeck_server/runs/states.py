@@ -5,19 +5,33 @@ from datetime import datetime
 
 from django.db.models import Max, Min, QuerySet
 
+from pooldeck.protocol.units import format_duration
 from pooldeck_server import live
-from pooldeck_server.runs.models import FINAL_STATES, AttemptState, Run, State, StateChange, Task
+from pooldeck_server.runs.models import (
+    FINAL_STATES,
+    WAITING_STATES,
+    Attempt,
+    AttemptState,
+    Job,
+    Run,
+    State,
+    StateChange,
+    Task,
+)
 
 # A run takes the first of these that any of its tasks has.
 _PRECEDENCE = (State.LOST, State.RUNNING, State.PAUSED, State.QUEUED, State.FAILED, State.CANCELLED, State.COMPLETED)
 
 
-def settle(tasks: QuerySet[Task], now: datetime) -> None:
-    """Call inside the transaction that changed these tasks' attempts or nodes. A final state stays."""
+def settle(tasks: QuerySet[Task], now: datetime, with_gang: bool = False) -> None:
+    """Call inside the transaction that changed these tasks' attempts, nodes or job.
+
+    A final state stays. Only what befalls its whole gang can change a rank that had finished ahead of it.
+    """
     run_ids = set()
-    for task in tasks.select_related("latest_attempt__node"):
+    for task in tasks.select_related("latest_attempt__node", "job"):
         run_ids.add(task.run_id)
-        if not task.is_final:
+        if with_gang or not task.is_final:
             _settle_task(task, now)
     for run in Run.objects.filter(pk__in=run_ids):
         if not run.is_final:
@@ -36,23 +50,44 @@ def reopen(task: Task, now: datetime) -> None:
 
 
 def task_state(task: Task) -> tuple[State, str]:
-    attempt = task.latest_attempt
+    attempt, job = task.latest_attempt, task.job
     if attempt is None:
         return State.CANCELLED if task.cancel_requested else State.QUEUED, ""
-    if attempt.state == AttemptState.ENDED:
-        if attempt.end_reason == "exited" and attempt.exit_code == 0:
-            return State.COMPLETED, ""
-        if task.cancel_requested or attempt.end_reason == "cancelled":
-            return State.CANCELLED, ""
-        return State.FAILED, attempt.message
-    if (attempt.node or attempt).silent:
-        # Cancelling closes a lost task at once. Its GPUs stay booked until the node confirms.
-        if task.cancel_requested:
-            return State.CANCELLED, ""
-        if attempt.node:
-            return State.LOST, f"Node {attempt.node.name} has gone silent. The run goes on if the node returns."
+    if attempt.state != AttemptState.ENDED and not (attempt.node or attempt).silent:
+        if attempt.state == AttemptState.RUNNING:
+            return State.RUNNING, ""
+        return (State.PAUSED, task.cause) if task.state == State.PAUSED else (State.QUEUED, "")
+    if job and not task.cancel_requested and (job.stage == Job.Stage.QUEUED or job.tries_again):
+        return _state_before_next_attempt(job, attempt)
+    if job and job.stop == Job.Stop.FAILED and job.culprit_id == attempt.pk:
+        return State.FAILED, job.stop_cause
+    if attempt.has_succeeded:
+        return State.COMPLETED, ""
+    if job and job.stop == Job.Stop.FAILED:
+        return State.CANCELLED, "Stopped with its gang, after another rank's failure."
+    # Cancelling closes a lost task at once. Its GPUs stay booked until the node confirms.
+    if task.cancel_requested or attempt.end_reason == "cancelled":
+        return State.CANCELLED, ""
+    return (State.FAILED, attempt.message) if attempt.state == AttemptState.ENDED else _lost(attempt, job)
+
+
+def _state_before_next_attempt(job: Job, attempt: Attempt) -> tuple[State, str]:
+    if attempt.state != AttemptState.ENDED:
+        return _lost(attempt, job)
+    if job.stop == Job.Stop.FAILED:
+        retry = job.retries_used + (job.stage == Job.Stage.STOPPING)
+        return State.QUEUED, f"Retry {retry} of {job.retries}. {job.stop_cause}"
+    return State.PAUSED, job.stop_cause
+
+
+def _lost(attempt: Attempt, job: Job | None) -> tuple[State, str]:
+    if attempt.node is None:
         return State.LOST, f"The script on {attempt.host} has gone silent. If it has ended, run `pooldeck sync` there."
-    return State.RUNNING if attempt.state == AttemptState.RUNNING else State.QUEUED, ""
+    outlook = "The run goes on if the node returns."
+    if job and job.lease_seconds:
+        silence = format_duration(job.lease_seconds + job.grace_seconds)
+        outlook = f"The run goes on when the node returns, or elsewhere after {silence} of silence."
+    return State.LOST, f"Node {attempt.node.name} has gone silent. {outlook}"
 
 
 def run_state(task_states: Collection[str]) -> State:
@@ -60,11 +95,12 @@ def run_state(task_states: Collection[str]) -> State:
 
 
 def _settle_task(task: Task, now: datetime) -> None:
-    attempt = task.latest_attempt
+    attempt, before = task.latest_attempt, task.state
     task.state, task.cause = task_state(task)
     task.started_at = task.started_at or (attempt.started_at if attempt else None)
-    if task.state in FINAL_STATES:
-        task.ended_at = attempt.known_until if attempt else now
+    # One that is cancelled while it waits ends now, not with its last attempt.
+    was_waiting = task.cancel_requested and before in WAITING_STATES
+    task.ended_at = None if not task.is_final else now if was_waiting or not attempt else attempt.known_until
     task.save(update_fields=["state", "cause", "started_at", "ended_at"])
 
 

@@ -1,35 +1,62 @@
 """Which pool a request goes to, and the refusal of one that could never run."""
 
-from collections.abc import Callable
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from uuid import UUID
+from uuid import UUID, uuid4
 
+from pooldeck.isc.commands import launcher_mismatch
 from pooldeck.protocol import limits, tracking
+from pooldeck.protocol.jobs import DEDICATED
+from pooldeck.protocol.units import counted
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role
 from pooldeck_server.accounts.selectors import project_named
-from pooldeck_server.errors import Conflict, Forbidden, NotFound
+from pooldeck_server.errors import Conflict, Forbidden, NotFound, Refused
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import DefaultPool, Pool
 from pooldeck_server.runs import actions, capacity
-from pooldeck_server.runs.models import Run
-from pooldeck_server.scheduling.policy import Need
+from pooldeck_server.runs.models import Job, Run
+from pooldeck_server.scheduling import sizing
+from pooldeck_server.scheduling.policy.model import Need
 from pooldeck_server.storage import selectors as storage
+
+FOLDER_NAME_CHARS = 60
+# Of a request, what running it again takes from elsewhere.
+_NOT_SETTINGS = ("command", "id", "flow", "project", "pool", "code_sha256", "git")
 
 
 @dataclass(frozen=True)
 class CommandRequest:
+    """With `start_in`, it is an experiment: it runs in place on its nodes."""
+
     command: list[str]
     id: UUID | None = None
     flow: str = ""
     project: str = Project.DEFAULT_NAME
     pool: str = ""
-    gpus: int = 0
+    # In all. None asks for whole nodes.
+    gpus: int | None = 0
+    nodes: int | None = None
+    gpu_type: str = ""
     cpus: float | None = None
     memory_bytes: int = 0
+    mode: str = DEDICATED
+    priority: int = 0
+    retries: int = 0
+    output_path: str = ""
+    start_in: str = ""
+    warnings: Sequence[str] = ()
     code_sha256: str = ""
     git: tracking.Git | None = None
+
+    @property
+    def wish(self) -> sizing.Wish:
+        # A GPU already limits how many such jobs share a node.
+        cpus = (1 if self.gpus == 0 else 0) if self.cpus is None else self.cpus
+        return sizing.Wish(self.gpus, self.nodes, self.gpu_type, round(cpus * 1000), self.memory_bytes)
 
 
 def project_to_run_in(caller: Caller, name: str) -> Project:
@@ -38,7 +65,7 @@ def project_to_run_in(caller: Caller, name: str) -> Project:
     return project
 
 
-def choose_pool(caller: Caller, project: Project, name: str, rank: Callable[[Pool], tuple[bool, ...]]) -> Pool:
+def choose_pool(caller: Caller, project: Project, name: str, rank: Callable[[Pool], tuple[int, ...]]) -> Pool:
     """The one named, else the project's, else the permitted one that ranks highest."""
     default = DefaultPool.objects.filter(project=project).values_list("pool__name", flat=True).first()
     if name or default:
@@ -54,27 +81,76 @@ def choose_pool(caller: Caller, project: Project, name: str, rank: Callable[[Poo
 
 
 def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None = None) -> Run:
-    project = project_to_run_in(caller, request.project)
-    # A GPU already limits how many such jobs share a node.
-    cpus = (0 if request.gpus else 1) if request.cpus is None else request.cpus
-    need = Need(request.gpus, round(cpus * 1000), request.memory_bytes)
-    pool = choose_pool(caller, project, request.pool, lambda pool: _rank(pool, need))
-    _refuse_if_too_large(pool, need)
-    task = actions.NewTask("main", request.command, need.gpus, need.millicpus, need.memory_bytes)
+    project, wish = project_to_run_in(caller, request.project), request.wish
+    actions.require_priority(caller, project, request.priority)
+    if wish.gpu_type and wish.gpus == 0:
+        raise Refused("A GPU type needs GPUs. Ask for some too.")
+    need = sizing.unchecked(wish)
+    pool = choose_pool(caller, project, request.pool, lambda pool: _rank(pool, project, request))
+    # A pool that has never had a node may yet get any, so it refuses no size.
+    need = sizing.fit(pool, wish) if pool.shapes.all() else need
+    if excess := over_limit(pool, project, request.mode, need.total_gpus):
+        raise Conflict(excess, "never_fits")
+    run_id, flow = request.id or uuid4(), request.flow or flow_name(request.command)
+    job = _job(request, need, pool, f"{request.output_path or _default_output_path(flow)}/{run_id}")
+    mismatch = job.is_sized and launcher_mismatch(" ".join(request.command), need.nodes, need.gpus or None)
     new_run = actions.NewRun(
         project,
         pool,
-        request.flow or flow_name(request.command),
-        Run.Kind.COMMAND,
-        [task],
-        id=request.id,
+        flow,
+        Run.Kind.EXPERIMENT if request.start_in else Run.Kind.COMMAND,
+        [actions.NewJob("main", request.command, job)],
+        id=run_id,
         command=request.command,
         code=storage.code(project, request.code_sha256) if request.code_sha256 else None,
         git=request.git,
-        request={"gpus": request.gpus, "cpus": cpus, "memory_bytes": request.memory_bytes},
+        request={name: value for name, value in dataclasses.asdict(request).items() if name not in _NOT_SETTINGS},
         rerun_of=rerun_of,
+        warnings=[*request.warnings, *([mismatch] if mismatch else [])],
     )
     return actions.queue_run(caller, new_run)
+
+
+def _job(request: CommandRequest, need: Need, pool: Pool, output_path: str) -> Job:
+    homes = {node.home for node in pool.nodes.all()}
+    home = homes.pop() if len(homes) == 1 else ""
+    return Job(
+        nodes=need.nodes,
+        is_sized=bool(pool.shapes.all()) or request.wish.is_exact,
+        gpus=need.gpus,
+        gpu_type=need.gpu_type,
+        millicpus=need.millicpus,
+        memory_bytes=need.memory_bytes,
+        mode=request.mode,
+        priority=request.priority,
+        retries=request.retries,
+        output_path=output_path,
+        output_folder=home.rstrip("/") + output_path[1:] if home and output_path.startswith("~/") else output_path,
+        needs_output=bool(request.output_path or request.start_in),
+        start_in=request.start_in,
+    )
+
+
+def size_waiting_jobs() -> None:
+    """Those that were queued before their pool had nodes, once it has enough."""
+    waiting = Job.objects.filter(stage=Job.Stage.QUEUED, is_sized=False, pool__shapes__isnull=False).distinct()
+    known: dict[int, Pool] = {}
+    for job in waiting.select_related("run"):
+        pool = known.get(job.pool_id) or known.setdefault(job.pool_id, pools.pools().get(pk=job.pool_id))
+        if need := sizing.try_fit(pool, CommandRequest([], **(job.run.request or {})).wish):
+            actions.divide(job, need.nodes, need.gpus)
+
+
+def over_limit(pool: Pool, project: Project, mode: str, gpus: int) -> str:
+    """Why so many GPUs could never be given at once, if so."""
+    for quota in pool.quotas.all():
+        if quota.project_id == project.pk and gpus > quota.gpus:
+            limit = f"Project {project.name} has a quota of {counted(quota.gpus, 'GPU')} in pool {pool.name}"
+            return f"{limit}, and this asks for {gpus}. Ask for less, or have an admin raise the quota."
+    if mode == DEDICATED and pool.dedicated_gpus is not None and gpus > pool.dedicated_gpus:
+        limit = f"Pool {pool.name} gives dedicated jobs at most {counted(pool.dedicated_gpus, 'GPU')}"
+        return f"{limit}, and this asks for {gpus}. Ask for less, or use the interruptible mode."
+    return ""
 
 
 def flow_name(command: list[str]) -> str:
@@ -85,28 +161,27 @@ def flow_name(command: list[str]) -> str:
     return "".join(filter(str.isprintable, name))[: limits.TITLE_CHARS] or "command"
 
 
-def _could_ever_hold(pool: Pool, need: Need) -> bool:
-    return any(need.fits(shape.gpus, shape.cpus * 1000, shape.memory_bytes) for shape in pool.shapes.all())
+def _default_output_path(name: str) -> str:
+    """Commands use $OUTPUT_PATH without quotes, so it must hold nothing that a shell would split."""
+    folder = re.sub(r"[^\w.+-]+", "-", name).strip(".-")[:FOLDER_NAME_CHARS]
+    return f"~/outputs/{folder or 'run'}"
 
 
-def _rank(pool: Pool, need: Need) -> tuple[bool, ...]:
-    online = [use.capacity for use in capacity.of_nodes(pool.nodes.all()) if use.node.is_online]
+def _rank(pool: Pool, project: Project, request: CommandRequest) -> tuple[int, ...]:
+    need = sizing.try_fit(pool, request.wish) if pool.shapes.all() else None
+    free = [use.capacity.free for use in capacity.of_nodes(pool.nodes.all()) if use.node.is_online]
+    roomy = sum(one.holds(capacity.Amount(*need[:3])) for one in free) if need else 0
+    wants_gpus = request.gpus != 0
     return (
-        _could_ever_hold(pool, need),
+        bool(need and not over_limit(pool, project, request.mode, need.total_gpus)),
+        bool(need),
         # Real GPUs for a GPU job, even if that means waiting; and none wasted on a CPU job.
-        bool(need.gpus) and pool.has_gpus,
-        any(need.fits(node.free.gpus, node.free.millicpus, node.free.memory_bytes) for node in online),
-        bool(online),
+        wants_gpus and pool.has_gpus,
+        bool(need and (need.gpus or not wants_gpus)),
+        bool(need and roomy >= need.nodes),
+        bool(free),
         bool(pool.shapes.all()),
+        # Of pools that all refuse it, the largest gives the most useful answer.
+        sum(shape.gpus * shape.most_nodes for shape in pool.shapes.all()) if wants_gpus and not need else 0,
         not pool.has_gpus,
     )
-
-
-def _refuse_if_too_large(pool: Pool, need: Need) -> None:
-    """A pool that has never had a node may yet get any, so it refuses nothing."""
-    shapes = pool.shapes.all()
-    if not shapes or _could_ever_hold(pool, need):
-        return
-    largest = max(shapes, key=lambda shape: (shape.gpus if need.gpus else 0, shape.cpus, shape.memory_bytes))
-    problem = "has no GPUs" if need.gpus and not largest.gpus else f"has no node with {need}; its largest has {largest}"
-    raise Conflict(f"Pool {pool.name} {problem}. Ask for less, or see `pooldeck pools` for another.", "never_fits")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS
+from pooldeck.protocol.jobs import DEDICATED
 from pooldeck.protocol.messages import TASK_PYTHON
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.accounts.caller import Caller
@@ -13,7 +14,7 @@ from pooldeck_server.errors import Conflict
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import Node, Pool
 from pooldeck_server.runs import actions
-from pooldeck_server.runs.models import Run
+from pooldeck_server.runs.models import Job, Run
 from pooldeck_server.scheduling import admission
 
 FLOW_NAME = "squarings"
@@ -37,8 +38,11 @@ def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | 
     project = admission.project_to_run_in(caller, request.project)
     pool = admission.choose_pool(caller, project, request.pool, lambda pool: _rank(pool, request))
     named = [pools.node_named(pool, request.node)] if request.node else pool.nodes.all()
-    nodes = [node for node in named if node.is_online]
+    # A cordoned node can be measured by name, as before it is opened again.
+    nodes = [node for node in named if node.is_online and (request.node or not node.cordon)]
     where = f"Node {named[0].name}" if request.node else f"Pool {pool.name}"
+    if not nodes and any(node.is_online for node in named):
+        raise Conflict(f"Every node of pool {pool.name} that is online is cordoned. Name one with --node.")
     if not nodes:
         problem = "is offline" if request.node else "has no node online"
         raise Conflict(f"{where} {problem}. Start `pooldeck agent --pool {pool.name}` there.", "no_node_online")
@@ -49,6 +53,10 @@ def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | 
         errors = [f"{node.name}: {node.gpu_error}" for node in nodes if node.gpu_error]
         advice = errors[0] if errors else "Choose one that has, or measure its CPUs with --device cpu."
         raise Conflict(f"{where} has no GPU online. {advice}", "no_gpu")
+    if excess := admission.over_limit(pool, project, DEDICATED, int(on_gpus)):
+        raise Conflict(
+            f"{excess.partition(', and this')[0]}, so the benchmark could not run. Ask an admin.", "never_fits"
+        )
     params = {name: getattr(request, name) for name in ("dim", "seconds", "dtype", "threads") if getattr(request, name)}
     settings = {**params, "node": request.node, "device": "gpu" if on_gpus else "cpu"}
     new_run = actions.NewRun(
@@ -88,7 +96,7 @@ def _task_name(name: str, node: Node, nodes: list[Node]) -> str:
     return f"{node.name}/{name}" if len(nodes) > 1 else name
 
 
-def _gpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewTask]:
+def _gpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewJob]:
     for node in nodes:
         for gpu in [] if node.gpu_error else node.present_gpus:
             if gpu.simulated:
@@ -96,11 +104,11 @@ def _gpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions
             else:
                 command = _command(request, "gpu", gpu.memory_bytes, f"{gpu} of {node.name}")
             name = _task_name(f"gpu-{gpu.index}", node, nodes)
-            yield actions.NewTask(name, command, gpus=1, only_node=node, only_gpu=gpu)
+            yield actions.NewJob(name, command, Job(gpus=1, only_node=node, only_gpu=gpu))
 
 
-def _cpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewTask]:
+def _cpu_tasks(nodes: list[Node], request: BenchmarkRequest) -> Iterator[actions.NewJob]:
     for node in nodes:
         command = _command(request, "cpu", node.memory_bytes, node.name)
         millicpus = 1000 * min(request.threads or 1, node.cpus)
-        yield actions.NewTask(_task_name("cpu", node, nodes), command, millicpus=millicpus, only_node=node)
+        yield actions.NewJob(_task_name("cpu", node, nodes), command, Job(millicpus=millicpus, only_node=node))

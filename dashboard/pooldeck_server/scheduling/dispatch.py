@@ -1,77 +1,94 @@
-"""Takes each pool's snapshot, has the policy plan it, and applies the plan."""
+"""Has the policy plan each pool, and applies the plan."""
 
+import time
 from collections import defaultdict
-from datetime import datetime
+from datetime import UTC, datetime
 
 from django.db import transaction
+from django.db.models import Q
 
-from pooldeck_server.accounts.models import User
+from pooldeck.protocol.jobs import CYCLE, INTERRUPTIBLE
 from pooldeck_server.database import consistent_read
 from pooldeck_server.pools import selectors as pools
-from pooldeck_server.pools.models import Pool
-from pooldeck_server.runs import actions, capacity
+from pooldeck_server.pools.models import Node, Pool
+from pooldeck_server.runs import actions, capacity, gangs
 from pooldeck_server.runs.models import Job
-from pooldeck_server.runs.selectors import queued_jobs
-from pooldeck_server.scheduling import policy
+from pooldeck_server.runs.selectors import open_attempts
+from pooldeck_server.scheduling import admission, snapshot
+from pooldeck_server.scheduling.policy import planner
+from pooldeck_server.scheduling.policy.model import Interruption, Plan, Seat, Snapshot
+
+# After so long, the starts that remain are left to the next plan, in which a cycle job may go first.
+PLACING_SECONDS = 1.0
 
 
 def dispatch(now: datetime) -> None:
-    for pool_id in list(queued_jobs().order_by().values_list("pool_id", flat=True).distinct()):
+    admission.size_waiting_jobs()
+    for pool_id in _pools_to_plan():
         with consistent_read():
-            nodes = [_node_state(use) for use in _uses(pool_id=pool_id)]
-            requests, known_reasons = _queue(Pool.objects.get(pk=pool_id))
-        new_reasons = defaultdict(list)
-        for job_id, decision in policy.plan(requests, nodes).items():
-            if isinstance(decision, policy.Placed):
-                _place(job_id, decision, now)
-            elif decision.reason != known_reasons[job_id]:
-                new_reasons[decision.reason].append(job_id)
-        for reason, job_ids in new_reasons.items():
-            actions.explain_wait(job_ids, reason)
+            pool = Pool.objects.get(pk=pool_id)
+            taken = snapshot.take(pool, now)
+            reasons = dict(pool.jobs.filter(stage=Job.Stage.QUEUED).values_list("pk", "waiting_reason"))
+        plan = planner.plan(taken)
+        _interrupt(plan.interruptions, now)
+        deadline = time.monotonic() + PLACING_SECONDS
+        for job_id, seats in plan.starts.items():
+            # The rest of the plan counts on this start.
+            if not _place(job_id, seats, now) or time.monotonic() > deadline:
+                break
+        _record_waits(taken, plan, reasons, now)
+        if plan.others_wait:
+            _charge_cycle_jobs(pool)
 
 
-def _uses(**which: object) -> list[capacity.NodeUse]:
-    return capacity.of_nodes(pools.nodes().filter(**which).select_related(None))
+def _pools_to_plan() -> set[int]:
+    draining = Node.objects.filter(cordon=Node.Cordon.DRAINING, removed_at=None).values("pool_id")
+    to_move = Q(stage=Job.Stage.PLACED, mode=INTERRUPTIBLE, pool__in=draining)
+    return set(Job.objects.filter(Q(stage=Job.Stage.QUEUED) | to_move).values_list("pool_id", flat=True).distinct())
 
 
-def _queue(pool: Pool) -> tuple[list[policy.Request], dict[int, str]]:
-    jobs = queued_jobs().filter(pool=pool)
-    owners = User.objects.filter(pk__in=jobs.values("run__owner_id"))
-    permitted = {owner.pk for owner in owners if pool.admits(owner)}
-    columns = ("pk", "waiting_reason", "run__owner_id", "only_node__name", "only_gpu__uuid")
-    requests, reasons = [], {}
-    for job_id, reason, owner_id, node, gpu, *need in jobs.values_list(*columns, "gpus", "millicpus", "memory_bytes"):
-        requests.append(policy.Request(job_id, policy.Need(*need), node, gpu, owner_id in permitted))
-        reasons[job_id] = reason
-    return requests, reasons
-
-
-def _node_state(use: capacity.NodeUse) -> policy.NodeState:
-    node, used = use.node, use.capacity.used
-    gpus = tuple(
-        policy.GpuState(slot.gpu.uuid, slot.gpu.index, bool(slot.holder), "" if slot.holder else slot.gpu.occupied_by)
-        for slot in use.slots
-    )
-    return policy.NodeState(
-        node.name,
-        gpus,
-        node.cpus * 1000,
-        node.memory_bytes,
-        used.millicpus,
-        used.memory_bytes,
-        node.is_online,
-        node.gpu_error,
-    )
+def _interrupt(interruptions: dict[int, Interruption], now: datetime) -> None:
+    for job_id, (cause, place, turn_used_seconds) in interruptions.items():
+        with transaction.atomic():
+            if job := Job.objects.filter(pk=job_id, stage=Job.Stage.PLACED).first():
+                gangs.interrupt(job, cause, datetime.fromtimestamp(place, UTC), turn_used_seconds, now)
 
 
 @transaction.atomic
-def _place(job_id: int, placement: policy.Placed, now: datetime) -> None:
-    """The snapshot is a moment old: the job may be cancelled by now, or the node gone."""
+def _place(job_id: int, seats: tuple[Seat, ...], now: datetime) -> bool:
+    """All or nothing. The snapshot is a moment old: the job may be cancelled by now, or a node gone."""
     job = Job.objects.filter(pk=job_id, stage=Job.Stage.QUEUED).select_related("pool", "run__owner").first()
     if job is None or not job.pool.admits(job.run.owner):
-        return
-    for use in _uses(pool_id=job.pool_id, name=placement.node):
-        gpus = [slot.gpu for slot in use.slots if slot.gpu.uuid in placement.gpus and slot.state == "free"]
-        free, need = use.capacity.free, policy.Need(job.gpus, job.millicpus, job.memory_bytes)
-        if use.node.is_online and need.fits(len(gpus), free.millicpus, free.memory_bytes):
-            actions.assign(job, use.node, gpus, now)
+        return False
+    nodes = pools.nodes().filter(pool_id=job.pool_id, name__in=[seat.node for seat in seats]).select_related(None)
+    uses = {use.node.name: use for use in capacity.of_nodes(nodes)}
+    given = []
+    for seat in seats:
+        use = uses.get(seat.node)
+        if use is None or not use.node.is_online or (use.node.cordon and not job.only_node_id):
+            return False
+        gpus = [slot.gpu for slot in use.slots if slot.gpu.index in seat.gpus and slot.state in ("free", "cordoned")]
+        if len(gpus) < job.gpus or not use.has_room(job.millicpus, job.memory_bytes):
+            return False
+        given.append((use.node, gpus))
+    gangs.place(job, given, now)
+    return True
+
+
+def _record_waits(taken: Snapshot, plan: Plan, reasons: dict[int, str], now: datetime) -> None:
+    new_reasons = defaultdict(list)
+    for job in taken.jobs:
+        if (waiting := plan.waits.get(job.id)) and job.id in reasons:
+            if waiting.reason != reasons[job.id]:
+                new_reasons[waiting.reason].append(job.id)
+            if waiting.holds and job.holding_since is None:
+                Job.objects.filter(pk=job.id).update(holding_since=now)
+    for reason, job_ids in new_reasons.items():
+        actions.explain_wait(job_ids, reason)
+
+
+def _charge_cycle_jobs(pool: Pool) -> None:
+    uncharged = open_attempts().filter(node__pool=pool, task__job__mode=CYCLE, kept_others_waiting=False)
+    # An update would take the write lock even if there were none.
+    if uncharged.exists():
+        uncharged.update(kept_others_waiting=True)

@@ -49,6 +49,7 @@ class Scheduler:
         if now - self._last_tick > DEAF_AFTER:
             self._listening_since = now
         liveness.mark_silent_nodes(now, self._listening_since)
+        liveness.give_up_on_silent_nodes(now, self._listening_since)
         liveness.mark_silent_scripts(now, self._listening_since)
         self._last_tick = now
         dispatch(now)

@@ -76,9 +76,10 @@ class AgentConsumer(Consumer):
         try:
             while True:
                 result = await asyncio.wrap_future(await self._unanswered.get())
-                if isinstance(result, messages.Ack):
+                if isinstance(result, messages.Ack | messages.Heard):
                     await self.send(messages.dumps(result))
                 elif isinstance(result, agents.Greeted):
+                    await self.send(messages.dumps(result.heard))
                     self._greeted.set()
         except Refused as refusal:
             await self._refuse(refusal)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.pools.models import Gpu
 from pooldeck_server.runs import selectors as runs
-from pooldeck_server.runs.models import Attempt, Run, Task
+from pooldeck_server.runs.models import Attempt, Job, Run, State, Task
 from pooldeck_server.telemetry.models import Kind
 
 
@@ -79,9 +79,19 @@ class Card:
 
     @property
     def cancelling(self) -> str:
+        if self.task.job and self.task.job.nodes > 1:
+            return "Its whole gang is cancelled with it. Each rank gets SIGTERM and the pool's grace period."
         if self.task.job_id:
             return "It gets SIGTERM and the pool's grace period; then all its processes are ended."
         return "Its script is interrupted, as by Ctrl-C."
+
+    @property
+    def is_stopping(self) -> bool:
+        job, task = self.task.job, self.task
+        is_told = task.cancel_requested or (
+            task.state == State.RUNNING and job is not None and job.stage == Job.Stage.STOPPING
+        )
+        return is_told and not task.is_final
 
     @property
     def gpus(self) -> list[Gpu]:

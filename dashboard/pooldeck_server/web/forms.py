@@ -4,11 +4,12 @@ from django import forms
 from django.contrib.auth.validators import UnicodeUsernameValidator
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, MAX_DIM, MAX_SECONDS, MIN_DIM
+from pooldeck.protocol.jobs import HIGHEST_PRIORITY
 from pooldeck.protocol.names import NAME_CHARS
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import UNIX_ACCOUNT, Project, Role, User
 from pooldeck_server.accounts.selectors import projects
-from pooldeck_server.pools.models import Pool
+from pooldeck_server.pools.models import Node, Pool
 
 
 class NameForm(forms.Form):
@@ -34,6 +35,14 @@ class BenchmarkForm(forms.Form):
         self.has_project = bool(names)
 
 
+def _setting(name: str, label: str, help_text: str, required: bool = True) -> forms.IntegerField:
+    low, high = Pool.RANGES[name]
+    widget = forms.NumberInput({} if required else {"placeholder": "No limit"})
+    return forms.IntegerField(
+        label=label, min_value=low, max_value=high, help_text=help_text, required=required, widget=widget
+    )
+
+
 class PoolForm(forms.Form):
     access = forms.ChoiceField(label="Who may submit", choices=Pool.Access.choices)
     submitters = forms.ModelMultipleChoiceField(
@@ -42,12 +51,56 @@ class PoolForm(forms.Form):
         required=False,
         widget=forms.CheckboxSelectMultiple,
     )
-    grace_seconds = forms.IntegerField(
-        label="Grace period, in seconds",
-        min_value=0,
-        max_value=Pool.LONGEST_GRACE_SECONDS,
-        help_text="How long a cancelled task has between SIGTERM and SIGKILL.",
+    period_seconds = _setting(
+        "period_seconds", "Period, in seconds", "Interruptible jobs that do not all fit each get a turn in it."
     )
+    cycle_seconds = _setting("cycle_seconds", "A cycle job's time, in seconds", "From the start of its process.")
+    cycle_share_percent = _setting(
+        "cycle_share_percent",
+        "Cycle jobs' share, in percent",
+        "The most of a period in which they keep others waiting.",
+    )
+    dedicated_gpus = _setting(
+        "dedicated_gpus", "GPUs for dedicated jobs", "The most that they may hold together.", required=False
+    )
+    grace_seconds = _setting(
+        "grace_seconds", "Grace period, in seconds", "How long a task that is stopped has between SIGTERM and SIGKILL."
+    )
+    lease_seconds = _setting(
+        "lease_seconds", "Lease, in seconds", "How long a task that has retries left runs on without the server."
+    )
+
+    def __init__(self, pool: Pool, data: Any) -> None:
+        initial = {name: getattr(pool, name) for name in ("access", *Pool.RANGES)} | {
+            "submitters": pool.submitters.all()
+        }
+        super().__init__(data, initial=initial | {f"quota_{one.project_id}": one.gpus for one in pool.quotas.all()})
+        self._projects = {f"quota_{project.pk}": project for project in Project.objects.order_by("name")}
+        for name, project in self._projects.items():
+            self.fields[name] = _setting("dedicated_gpus", project.name, "", required=False)
+
+    def groups(self) -> dict[str, list[forms.BoundField]]:
+        names = {
+            "Access": ["access", "submitters"],
+            "Sharing": ["period_seconds", "cycle_seconds", "cycle_share_percent", "dedicated_gpus"],
+            "Stopping": ["grace_seconds", "lease_seconds"],
+            "GPU quota of each project": list(self._projects),
+        }
+        return {title: [self[name] for name in group] for title, group in names.items()}
+
+    def clean(self) -> dict[str, Any]:
+        values = self.cleaned_data
+        quotas = {project: values.pop(name, None) for name, project in self._projects.items()}
+        return values | {"quotas": quotas}
+
+
+class CordonForm(forms.Form):
+    cordon = forms.ChoiceField(choices=Node.Cordon.choices, required=False)
+    reason = forms.CharField(max_length=Node.REASON_CHARS, required=False)
+
+
+class PriorityForm(forms.Form):
+    priority = forms.IntegerField(min_value=-HIGHEST_PRIORITY, max_value=HIGHEST_PRIORITY)
 
 
 class TokenForm(forms.Form):

@@ -13,7 +13,7 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from pooldeck.errors import PooldeckError
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import User
-from pooldeck_server.errors import Forbidden
+from pooldeck_server.errors import Forbidden, Refused
 
 PAGE_ROWS = 50
 
@@ -39,6 +39,13 @@ def carried_out(form: forms.BaseForm, action: Callable[..., Any]) -> Any:
     except PooldeckError as refusal:
         form.add_error(None, str(refusal))
         return None
+
+
+def cleaned(form: forms.BaseForm) -> dict[str, Any]:
+    """For a form that has no page of its own to show errors on."""
+    if not form.is_valid():
+        raise Refused(" ".join(f"{name}: {' '.join(map(str, errors))}" for name, errors in form.errors.items()))
+    return form.cleaned_data
 
 
 def page_of(request: HttpRequest, rows: QuerySet | Sequence[Any], size: int = PAGE_ROWS) -> Page:

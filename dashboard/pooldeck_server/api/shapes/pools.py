@@ -3,6 +3,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from pooldeck.protocol.jobs import MOST_GPUS
 from pooldeck_server.api.authentication import caller_of
 from pooldeck_server.api.base import Input
 from pooldeck_server.pools.actions import JOIN_TOKEN_HOURS, LONGEST_JOIN_TOKEN_HOURS
@@ -41,14 +42,19 @@ class NodeSerializer(serializers.ModelSerializer):
     pool = serializers.CharField(source="pool.name")
     state = serializers.CharField(help_text="online or offline.")
     gpus = GpuSerializer(source="present_gpus", many=True)
+    cordon = serializers.SerializerMethodField(help_text="Empty, or cordoned, draining or drained.")
+    interfaces = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = Node
         fields = [
             *("id", "name", "pool", "state", "last_seen_at", "clock_skew_seconds", "unreadable_messages"),
             *("agent_version", "isolated", "hostname", "os", "platform", "glibc", "python", "cpus", "memory_bytes"),
-            *("driver", "cuda", "gpu_error", "gpus"),
+            *("driver", "cuda", "gpu_error", "gpus", "address", "interfaces", "cordon", "cordon_reason"),
         ]
+
+    def get_cordon(self, node: Node) -> str:
+        return node.cordon and capacity.of_nodes([node])[0].cordon
 
 
 class PoolSerializer(serializers.ModelSerializer):
@@ -60,16 +66,21 @@ class PoolSerializer(serializers.ModelSerializer):
     queued_jobs = serializers.SerializerMethodField()
     capacity = serializers.SerializerMethodField()
     shapes = NodeShapeSerializer(many=True)
+    quotas = serializers.SerializerMethodField(help_text="In GPUs, for those of the caller's projects that have one.")
 
     class Meta:
         model = Pool
         fields = [
             *("name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
-            *("grace_seconds", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
+            *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
         ]
 
     def get_may_submit(self, pool: Pool) -> bool:
         return pool.admits(caller_of(self.context["request"]).user)
+
+    def get_quotas(self, pool: Pool) -> dict[str, int]:
+        caller = caller_of(self.context["request"])
+        return {quota.project.name: quota.gpus for quota in pool.quotas.all() if caller.role_in(quota.project_id)}
 
     def get_nodes_online(self, pool: Pool) -> int:
         return sum(node.is_online for node in pool.nodes.all())
@@ -93,7 +104,23 @@ class PoolEventSerializer(serializers.ModelSerializer):
 class PoolChange(Input):
     access = serializers.ChoiceField(Pool.Access.choices, required=False)
     submitters = serializers.ListField(child=serializers.CharField(max_length=150), required=False, max_length=10_000)
-    grace_seconds = serializers.IntegerField(required=False, min_value=0, max_value=Pool.LONGEST_GRACE_SECONDS)
+    quotas = serializers.DictField(
+        child=serializers.IntegerField(allow_null=True, min_value=0, max_value=MOST_GPUS),
+        required=False,
+        help_text="GPUs by project; null lifts a quota. Other projects keep theirs.",
+    )
+
+    def get_fields(self) -> dict[str, Any]:
+        return super().get_fields() | {
+            name: serializers.IntegerField(
+                required=False, min_value=low, max_value=high, allow_null=name == "dedicated_gpus"
+            )
+            for name, (low, high) in Pool.RANGES.items()
+        }
+
+
+class NewCordon(Input):
+    reason = serializers.CharField(required=False, allow_blank=True, max_length=Node.REASON_CHARS)
 
 
 class NewJoinToken(Input):

@@ -10,7 +10,7 @@ from pooldeck_server.api.base import Input, absolute_url
 from pooldeck_server.api.shapes.pools import GpuSerializer
 from pooldeck_server.api.shapes.telemetry import NUMBER, SummarySerializer
 from pooldeck_server.runs import selectors
-from pooldeck_server.runs.models import Attempt, Flow, Provenance, Run, Task
+from pooldeck_server.runs.models import Attempt, Flow, Job, Provenance, Run, Task
 from pooldeck_server.telemetry.models import Stream
 
 _PROGRESS = ["state", "cause", "waiting_reason", "created_at", "started_at", "ended_at", "duration_seconds"]
@@ -43,6 +43,19 @@ class AttemptSerializer(serializers.ModelSerializer):
         return dict(getattr(getattr(attempt, "stream", None), "card_metrics", []))
 
 
+class JobSerializer(serializers.ModelSerializer):
+    gpus = serializers.IntegerField(source="total_gpus", help_text="In all.")
+    cpus = serializers.FloatField(help_text="On each node, like the memory.")
+    output_path = serializers.CharField(source="output_folder", help_text="It may start with `~` until the job starts.")
+
+    class Meta:
+        model = Job
+        fields = [
+            *("nodes", "gpus", "gpu_type", "cpus", "memory_bytes", "mode", "priority", "retries", "retries_used"),
+            *("output_path", "waiting_reason", "created_at"),
+        ]
+
+
 class TaskSerializer(serializers.ModelSerializer):
     id = serializers.UUIDField(source="uuid")
     number = serializers.IntegerField(source="pk")
@@ -69,6 +82,7 @@ class RunSerializer(serializers.ModelSerializer):
     code_sha256 = serializers.CharField(source="code.sha256", allow_null=True)
     command = serializers.ListField(child=serializers.CharField())
     params = serializers.DictField()
+    warnings = serializers.ListField(child=serializers.CharField())
     waiting_reason = serializers.SerializerMethodField()
     duration_seconds = serializers.FloatField(allow_null=True)
     gpu_hours = serializers.SerializerMethodField()
@@ -80,7 +94,7 @@ class RunSerializer(serializers.ModelSerializer):
         fields = [
             *("id", "number", "url", "project", "flow", "name", "kind", "owner", "pool", "parent", "rerun_of"),
             *(*_PROGRESS, "tags", "notes", "command", "code_sha256", "gpu_hours", "size_bytes", "artifact_count"),
-            *("params", "metric_count", "summary"),
+            *("warnings", "params", "metric_count", "summary"),
         ]
 
     def get_url(self, run: Run) -> str:
@@ -102,10 +116,11 @@ class RunSerializer(serializers.ModelSerializer):
 
 
 class RunDetailSerializer(RunSerializer):
+    jobs = JobSerializer(many=True)
     tasks = TaskSerializer(many=True)
 
     class Meta(RunSerializer.Meta):
-        fields = [*RunSerializer.Meta.fields, "tasks"]
+        fields = [*RunSerializer.Meta.fields, "jobs", "tasks"]
 
 
 class ProvenanceSerializer(serializers.ModelSerializer):

@@ -20,6 +20,7 @@ from pooldeck_server.runs.models import Run
 from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, PARAMS, Key
 from pooldeck_server.search.table import ABSENT
 from pooldeck_server.web.pages import server_address
+from pooldeck_server.web.timeline import rough
 
 VALUE_CHARS = 2000
 
@@ -37,11 +38,15 @@ STATE_ICONS = {
     "online": "circle-check",
     "offline": "wifi-off",
     "removed": "circle-slash",
+    "cordoned": "fence",
+    "draining": "fence",
+    "drained": "fence",
 }
 
 register.filter("bytes", lambda size: "Unavailable" if size is None else units.format_bytes(size))
 register.filter("counted", units.counted)
 register.filter("duration", units.format_duration)
+register.filter("rough", rough)
 register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
 register.filter("gpu_hours", selectors.gpu_hours)
@@ -60,11 +65,23 @@ def skew(seconds: float) -> str:
 
 
 @register.filter
+def typed_command(run: Run) -> str:
+    """An experiment's is one line for bash."""
+    return run.command[-1] if run.kind == Run.Kind.EXPERIMENT else units.format_command(run.command)
+
+
+@register.filter
 def outline(run: Run) -> str:
     """What a run was asked to do, in one short line."""
-    return (units.format_command(run.command) or ", ".join(f"{name}={value}" for name, value in run.params.items()))[
-        :200
-    ]
+    return (typed_command(run) or ", ".join(f"{name}={value}" for name, value in run.params.items()))[:200]
+
+
+@register.simple_tag(takes_context=True)
+def page_query(context: Any, name: str, number: int) -> str:
+    """For a page that has several pagers."""
+    query = context["request"].GET.copy()
+    query[name or "page"] = number
+    return f"?{query.urlencode()}"
 
 
 @register.filter

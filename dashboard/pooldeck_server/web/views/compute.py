@@ -1,4 +1,4 @@
-"""Pools, the queue and nodes, as everyone sees them."""
+"""Pools and nodes, as everyone sees them."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,6 @@ from pooldeck_server.pools.models import Pool, PoolEvent
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs.selectors import queued_jobs
 from pooldeck_server.scheduling.benchmark import BenchmarkRequest, submit_benchmark
-from pooldeck_server.scheduling.policy import Need
 from pooldeck_server.telemetry.models import Series
 from pooldeck_server.web.cards import gpu_gauges, host_gauges, reading_charts
 from pooldeck_server.web.forms import BenchmarkForm
@@ -67,21 +66,15 @@ def pool_list(request: HttpRequest) -> HttpResponse:
 
 
 def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
-    found = selectors.pool_named(pool)
+    caller, found = caller_of(request), selectors.pool_named(pool)
     context = {
         "pool": found,
-        "panel": _panel(caller_of(request), found),
+        "panel": _panel(caller, found),
+        "quotas": [quota for quota in found.quotas.all() if caller.role_in(quota.project_id)],
         "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by("pk"),
         "page": page_of(request, found.events.all(), EVENTS),
     }
     return render(request, "compute/pool.html", context)
-
-
-def queue(request: HttpRequest) -> HttpResponse:
-    page = page_of(request, queued_jobs())
-    rows = [(job, Need(job.gpus, job.millicpus, job.memory_bytes)) for job in page]
-    context = {"page": page, "rows": rows, "own_projects": _own_project_ids(caller_of(request))}
-    return render(request, "compute/queue.html", context)
 
 
 def node_list(request: HttpRequest) -> HttpResponse:

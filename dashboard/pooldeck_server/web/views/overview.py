@@ -8,7 +8,7 @@ from django.utils import timezone
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs import selectors as runs
-from pooldeck_server.runs.models import State
+from pooldeck_server.runs.models import WAITING_STATES, State
 from pooldeck_server.web.cards import cards
 from pooldeck_server.web.pages import caller_of
 
@@ -25,8 +25,8 @@ def overview(request: HttpRequest) -> HttpResponse:
     context = {
         "cards": cards(caller, running[:CARDS]),
         "running_count": running.count(),
-        "waiting": own_runs.filter(state=State.QUEUED).reverse()[:ROWS],
-        "waiting_count": own_runs.filter(state=State.QUEUED).count(),
+        "waiting": own_runs.filter(state__in=WAITING_STATES).reverse()[:ROWS],
+        "waiting_count": own_runs.filter(state__in=WAITING_STATES).count(),
         "troubled_runs": own_runs.filter(recently_failed | Q(state=State.LOST))[:ROWS],
         "troubled_nodes": [node for node in nodes if node.silent or node.gpu_error or node.has_skewed_clock][:ROWS],
         "recent_runs": own_runs[:ROWS],

@@ -17,8 +17,8 @@ from pooldeck.client.config import is_loopback
 from pooldeck_server.backends import liveness
 from pooldeck_server.pools import actions, selectors
 from pooldeck_server.pools.models import JoinToken
-from pooldeck_server.web.forms import NameForm, PoolForm
-from pooldeck_server.web.pages import caller_of, carried_out, posted, server_address
+from pooldeck_server.web.forms import CordonForm, NameForm, PoolForm
+from pooldeck_server.web.pages import caller_of, carried_out, cleaned, posted, server_address
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ def new_pool(request: HttpRequest) -> HttpResponse:
 def pool_settings(request: HttpRequest, pool: str) -> HttpResponse:
     caller, found = caller_of(request), selectors.pool_named(pool)
     caller.require_admin()
-    initial = {"access": found.access, "submitters": found.submitters.all(), "grace_seconds": found.grace_seconds}
-    form = PoolForm(posted(request), initial=initial)
+    form = PoolForm(found, posted(request))
     if carried_out(form, partial(actions.update_pool, caller, found)):
         messages.success(request, f"Saved the settings of pool {found.name}.")
         return redirect("pool", found.name)
@@ -104,6 +103,13 @@ def revoke_join_token(request: HttpRequest, pool: str, token: int) -> HttpRespon
 def forget_shape(request: HttpRequest, pool: str, shape: int) -> HttpResponse:
     actions.forget_shape(caller_of(request), selectors.pool_named(pool), shape)
     return redirect("pool", pool)
+
+
+@require_POST
+def cordon_node(request: HttpRequest, pool: str, node: str) -> HttpResponse:
+    found = selectors.node_named(selectors.pool_named(pool), node)
+    actions.set_cordon(caller_of(request), found, **cleaned(CordonForm(request.POST)))
+    return redirect("node", pool, node)
 
 
 @require_POST

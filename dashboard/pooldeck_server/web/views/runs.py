@@ -21,7 +21,8 @@ from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind, Series
 from pooldeck_server.web import charts
 from pooldeck_server.web.cards import cards, reading_charts
-from pooldeck_server.web.pages import caller_of, own_path, page_of
+from pooldeck_server.web.forms import PriorityForm
+from pooldeck_server.web.pages import caller_of, cleaned, own_path, page_of
 
 CARDS_PER_PAGE = 64
 OVERVIEW_CHARTS = 6
@@ -67,6 +68,7 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
     context |= {
         "page": page,
         "cards": cards(caller, page),
+        "job": found.only_job,
         "failed_task": failed.order_by("ended_at", "pk").first(),
         "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
         "charts": [] if found.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
@@ -156,6 +158,14 @@ def cancel(request: HttpRequest, run: str) -> HttpResponse:
     found = selectors.run(caller, run)
     task = request.POST.get("task")
     actions.cancel(caller, found, selectors.task(found, task) if task else None)
+    return _back(request, found)
+
+
+@require_POST
+def priority(request: HttpRequest, run: str) -> HttpResponse:
+    caller = caller_of(request)
+    found = selectors.run(caller, run)
+    actions.set_priority(caller, found, **cleaned(PriorityForm(request.POST)))
     return _back(request, found)
 
 

@@ -1,0 +1,113 @@
+"""Commands for the queue and the nodes."""
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+from pooldeck.cli import following
+from pooldeck.cli.common import AsJson, RunReference, connect, notify, print_json
+from pooldeck.client.api import Api, run_path
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.names import clean_name
+
+OnlyPool = Annotated[str | None, typer.Option(help="Only this pool's.")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]
+NodePool = Annotated[str | None, typer.Option(help="Its pool, if several have a node of that name.")]
+Reason = Annotated[str | None, typer.Option(help="Shown with the node.")]
+
+
+def queue(pool: OnlyPool = None, as_json: AsJson = False) -> None:
+    """List the jobs of your projects that wait, in order, with the reason."""
+    page = _collect(connect(), "jobs/", pool)
+    page["results"].sort(key=lambda job: (job["pool"], job["position"] or 0))
+    _show(page, "queue", "Nothing is waiting.", as_json)
+
+
+def nodes(pool: OnlyPool = None, as_json: AsJson = False) -> None:
+    """List nodes."""
+    page = _collect(connect(), "nodes/", pool)
+    page["results"].sort(key=lambda node: (node["pool"], node["name"]))
+    _show(page, "nodes", "No nodes yet. `pooldeck agent --pool NAME` adds the machine that it runs on.", as_json)
+
+
+def _collect(api: Api, path: str, pool: str | None) -> dict[str, Any]:
+    if pool:
+        api.get(f"pools/{clean_name(pool, 'pool')}/")  # A misspelt pool must not look empty.
+    return api.collect(path, pool=pool)
+
+
+def _show(page: dict[str, Any], table: str, if_empty: str, as_json: bool) -> None:
+    if as_json:
+        print_json(page)
+    elif page["results"]:
+        from pooldeck.cli import compute_tables, tables
+
+        tables.console().print(getattr(compute_tables, table)(page["results"]))
+    else:
+        print(if_empty)
+
+
+def priority(
+    run: RunReference,
+    value: Annotated[int, typer.Argument(metavar="PRIORITY", help="-100 to 100. Above 0 needs a project's admin.")],
+    as_json: AsJson = False,
+) -> None:
+    """Change the priority of a run that waits or runs."""
+    changed = connect().post(f"{run_path(run)}priority/", priority=value)
+    if as_json:
+        print_json(changed)
+    else:
+        print(f"Run {changed['number']} has priority {value}.")
+
+
+def cordon(node: NodeName, pool: NodePool = None, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Give a node no new jobs. Those that run there go on."""
+    api = connect()
+    changed = api.post(f"{_path_of(api, node, pool)}cordon/", reason=reason)
+    _confirm(changed, "takes no new jobs", as_json)
+
+
+def drain(
+    node: NodeName,
+    pool: NodePool = None,
+    reason: Reason = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when nothing runs there.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Cordon a node and move its interruptible jobs. Dedicated ones run to their end."""
+    api = connect()
+    path = _path_of(api, node, pool)
+    changed = api.post(f"{path}drain/", reason=reason)
+    if wait and changed["cordon"] == "draining" and not as_json:
+        notify(f"Waiting for the tasks on {changed['name']} to end.")
+    while wait and changed["cordon"] == "draining":
+        time.sleep(1)
+        changed = following.patiently(api, path)
+    if wait and changed["cordon"] != "drained":
+        raise PooldeckError(f"Someone has stopped the drain of {changed['name']}. The pool's events say who.")
+    _confirm(changed, f"is {changed['cordon']}", as_json)
+
+
+def uncordon(node: NodeName, pool: NodePool = None, as_json: AsJson = False) -> None:
+    """Let a cordoned or drained node take jobs again."""
+    api = connect()
+    _confirm(api.post(f"{_path_of(api, node, pool)}uncordon/"), "takes jobs again", as_json)
+
+
+def _path_of(api: Api, name: str, pool: str | None) -> str:
+    found = api.collect("nodes/", name=clean_name(name, "node"), pool=pool)["results"]
+    if not found:
+        raise PooldeckError(
+            f"There is no node {name}{f' in pool {pool}' if pool else ''}. `pooldeck nodes` lists them."
+        )
+    if len(found) > 1:
+        raise PooldeckError(f"Pools {', '.join(node['pool'] for node in found)} each have a node {name}. Add --pool.")
+    return f"nodes/{found[0]['id']}/"
+
+
+def _confirm(node: dict[str, Any], outcome: str, as_json: bool) -> None:
+    if as_json:
+        print_json(node)
+    else:
+        print(f"Node {node['name']} of pool {node['pool']} {outcome}.")

@@ -1,0 +1,75 @@
+"""Terminal tables of pools, nodes, the queue and experiments."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from pooldeck.cli.common import inert
+from pooldeck.cli.tables import STATE_STYLES, Shape, plain_table
+from pooldeck.protocol.units import counted, format_bytes
+
+
+def experiments(items: list[Shape]) -> Table:
+    """As the ISC draws it. An id and a path are for copying, so a narrow terminal folds them and never cuts."""
+    table = Table(title="ISC Experiments")
+    for heading in ("ID", "Name", "Output Path", "NNodes", "Compute Mode", "Status"):
+        table.add_column(heading, overflow="fold", no_wrap=heading in ("NNodes", "Compute Mode", "Status"))
+    for one in items:
+        cells = (Text(inert(str(one[key]))) for key in ("id", "name", "output_path", "nodes", "mode"))
+        table.add_row(*cells, Text(one["status"], STATE_STYLES.get(one["state"], "")))
+    return table
+
+
+def queue(items: list[Shape]) -> Table:
+    rows = (
+        [j["pool"], j["position"], j["run_number"], j["name"], j["mode"], j["priority"], _size(j), j["waiting_reason"]]
+        for j in items
+    )
+    return plain_table(["Pool", "Place", "Run", "Name", "Mode", "Priority", "Asks for", "Why it waits"], rows)
+
+
+def _size(job: Shape) -> str:
+    amount = counted(job["gpus"], "GPU") if job["gpus"] else counted(job["cpus"] * job["nodes"], "CPU")
+    return f"{amount} on {job['nodes']} nodes" if job["nodes"] > 1 else amount
+
+
+def nodes(items: list[Shape]) -> Table:
+    return plain_table(["Node", "Pool", "State", "GPUs", "CPUs", "Memory", "Cordon"], map(_node_row, items))
+
+
+def _node_row(node: Shape) -> list[Any]:
+    models = " + ".join(dict.fromkeys(gpu["model"] for gpu in node["gpus"]))
+    return [
+        node["name"],
+        node["pool"],
+        node["state"],
+        models and f"{len(node['gpus'])} × {models}",
+        node["cpus"],
+        format_bytes(node["memory_bytes"]),
+        ": ".join(filter(None, [node["cordon"], node["cordon_reason"]])),
+    ]
+
+
+def pools(items: list[Shape]) -> Table:
+    return plain_table(
+        ["Pool", "Nodes online", "GPUs free", "CPUs free", "Memory free", "Queued", ""], map(_pool_row, items)
+    )
+
+
+def _pool_row(pool: Shape) -> list[Any]:
+    total, free = pool["capacity"]["total"], pool["capacity"]["free"]
+    notes = {
+        "Has access to GPUs": pool["has_gpus"],
+        "Simulated GPUs": pool["has_simulated_gpus"],
+        "Not isolated": pool["shares_account"],
+    }
+    return [
+        pool["name"],
+        f"{pool['nodes_online']} of {pool['node_count']}",
+        f"{free['gpus']} of {total['gpus']}" if total["gpus"] else None,
+        f"{free['cpus']:g} of {total['cpus']:g}",
+        f"{format_bytes(free['memory_bytes'])} of {format_bytes(total['memory_bytes'])}",
+        pool["queued_jobs"],
+        Text(", ".join(note for note, holds in notes.items() if holds)),
+    ]

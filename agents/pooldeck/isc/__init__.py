@@ -1,0 +1,1 @@
+"""`.isc` experiment files, of every generation. docs/experiments.md describes them."""

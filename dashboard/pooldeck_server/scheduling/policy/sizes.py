@@ -1,0 +1,41 @@
+"""How a request for GPUs is divided among nodes."""
+
+from collections.abc import Iterator, Mapping
+
+from pooldeck.protocol.jobs import MOST_NODES
+
+# How many nodes there are with each number of suitable GPUs.
+Supply = Mapping[int, int]
+
+
+def _nodes_with(gpus: int, supply: Supply) -> int:
+    return min(MOST_NODES, sum(count for has, count in supply.items() if has >= gpus))
+
+
+def _largest_first(supply: Supply) -> Iterator[int]:
+    return reversed(range(1, max(supply, default=0) + 1))
+
+
+def can_seat(nodes: int, gpus_each: int, supply: Supply) -> bool:
+    return nodes <= _nodes_with(gpus_each, supply)
+
+
+def fewest_nodes(gpus: int, supply: Supply) -> int | None:
+    """Every node of a gang gets the same number."""
+    fitting = (each for each in _largest_first(supply) if gpus % each == 0 and can_seat(gpus // each, each, supply))
+    return next((gpus // each for each in fitting), None)
+
+
+def whole_nodes(nodes: int, supply: Supply) -> int | None:
+    """The most GPUs that so many nodes all have."""
+    return next((each for each in _largest_first(supply) if can_seat(nodes, each, supply)), None)
+
+
+def nearest(gpus: int, supply: Supply) -> list[int]:
+    """The sizes that fit, next below and next above."""
+    below, above = [], []
+    for each in _largest_first(supply):
+        most = _nodes_with(each, supply)
+        below.append(each * min(gpus // each, most))
+        above += [each * (gpus // each + 1)] if gpus // each < most else []
+    return list(filter(None, [max(below, default=0), min(above, default=0)]))

@@ -1,0 +1,103 @@
+"""Compute > Queue: for each pool, what waits and why, what runs, and the timeline of its GPUs."""
+
+from dataclasses import dataclass
+
+from django.core.paginator import Page, Paginator
+from django.db.models import Case, When
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils import timezone
+
+from pooldeck.protocol.jobs import CYCLE, INTERRUPTIBLE
+from pooldeck_server.accounts.selectors import projects
+from pooldeck_server.database import consistent_read
+from pooldeck_server.pools import selectors
+from pooldeck_server.pools.models import Pool
+from pooldeck_server.runs.models import Job
+from pooldeck_server.runs.selectors import queued_jobs
+from pooldeck_server.scheduling import timeline
+from pooldeck_server.scheduling.policy.model import Need
+from pooldeck_server.web.pages import caller_of
+from pooldeck_server.web.timeline import Timeline, lay_out, rough
+
+RANGES = {"10m": 600, "2h": 7200, "12h": 12 * 3600, "2d": 2 * 86400}
+# For one pool by itself, and for each of several.
+ROWS, FEW_ROWS = 25, 8
+NODES, FEW_NODES = 16, 4
+THINKING_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Row:
+    job: Job
+    position: int
+    # How long until the forecast has it start, or stop.
+    change: str
+
+    @property
+    def need(self) -> Need:
+        job = self.job
+        return Need(job.gpus, job.millicpus, job.memory_bytes, job.nodes, job.gpu_type)
+
+
+@dataclass(frozen=True)
+class PoolQueue:
+    pool: Pool
+    waiting: Page
+    waiting_rows: list[Row]
+    running: Page
+    running_rows: list[Row]
+    nodes: Page
+    timeline: Timeline
+    is_cut: bool
+
+
+def _rows(page: Page, changes: dict[int, float]) -> list[Row]:
+    return [
+        Row(job, position, rough(changes[job.pk]) if changes.get(job.pk, 0) >= 1 else "")
+        for position, job in enumerate(page, page.start_index())
+    ]
+
+
+def _queue_of(request: HttpRequest, pool: Pool, own_projects: set[int], seconds: int, pool_count: int) -> PoolQueue:
+    rows, node_count = (ROWS, NODES) if pool_count == 1 else (FEW_ROWS, FEW_NODES)
+    placed = pool.jobs.filter(stage__in=[Job.Stage.PLACED, Job.Stage.STOPPING]).select_related("run__flow")
+    placed = placed.order_by(Case(When(mode=CYCLE, then=0), When(mode=INTERRUPTIBLE, then=1), default=2), "pk")
+    waiting = Paginator(queued_jobs().filter(pool=pool), rows).get_page(request.GET.get("page"))
+    running = Paginator(placed, rows).get_page(request.GET.get("running"))
+    with_gpus = [node for node in pool.nodes.all() if node.present_gpus]
+    nodes = Paginator(with_gpus, node_count).get_page(request.GET.get("nodes"))
+
+    now, names = timezone.now(), {node.name for node in nodes}
+    past = timeline.history(list(nodes), now, seconds)
+    coming = timeline.forecast(pool, now, max(seconds, pool.period_seconds), THINKING_SECONDS / pool_count)
+    shown = [one for one in coming.holdings if one.seat.node in names and one.start < seconds]
+    holdings = [*past, *shown[: timeline.MOST_HOLDINGS]]
+    jobs = Job.objects.select_related("run__flow").defer("run__params", "run__notes")
+    drawing = lay_out(
+        list(nodes), holdings, jobs.in_bulk({one.job_id for one in holdings}), own_projects, seconds, coming.seconds
+    )
+    waiting_rows, running_rows = _rows(waiting, coming.next_starts), _rows(running, coming.next_stops)
+    return PoolQueue(
+        pool, waiting, waiting_rows, running, running_rows, nodes, drawing, len(past) == timeline.MOST_HOLDINGS
+    )
+
+
+@consistent_read()
+def queue(request: HttpRequest) -> HttpResponse:
+    pools, own_projects = list(selectors.pools()), set(projects(caller_of(request)).values_list("pk", flat=True))
+    chosen = selectors.pool_named(request.GET["pool"]) if request.GET.get("pool") else None
+    active = Job.objects.filter(stage__in=[Job.Stage.QUEUED, Job.Stage.PLACED, Job.Stage.STOPPING])
+    busy = set(active.values_list("pool_id", flat=True).distinct())
+    shown = [pool for pool in pools if pool.pk in busy or any(node.present_gpus for node in pool.nodes.all())]
+    shown = [chosen] if chosen else shown
+    span = request.GET["range"] if request.GET.get("range") in RANGES else "2h"
+    context = {
+        "pools": pools,
+        "chosen": chosen,
+        "queues": [_queue_of(request, pool, own_projects, RANGES[span], len(shown)) for pool in shown],
+        "own_projects": own_projects,
+        "ranges": RANGES,
+        "range": span,
+    }
+    return render(request, "compute/queue.html", context)

@@ -1,0 +1,43 @@
+"""Short ways to write the planner's nodes and jobs."""
+
+from pooldeck_server.scheduling.policy.model import GpuState, JobState, Need, NodeState, Rules, Seat, Snapshot
+from pooldeck_server.scheduling.policy.planner import plan
+from pooldeck_server.scheduling.policy.simulation import Simulation
+
+GIB = 1024**3
+HOUR = 3600
+
+
+def node(name, gpus=0, cpus=8, model="Card", outside=(), **more):
+    cards = (GpuState(number, model, 24 * GIB, "1 process" * (number in outside)) for number in range(gpus))
+    return NodeState(name, tuple(cards), cpus * 1000, 64 * GIB, **more)
+
+
+def nodes(count, gpus):
+    return [node("abcdefghijklmnopqrstuvwxyz"[index], gpus) for index in range(count)]
+
+
+def waiting(number, gpus=0, nodes=1, mode="dedicated", need=None, **more):
+    return JobState(number, need or Need(gpus, nodes=nodes), mode, **more)
+
+
+def running(number, mode="dedicated", need=None, **seats_and_more):
+    """A keyword that names a node gives the numbers of the job's GPUs there."""
+    more = {key: value for key, value in seats_and_more.items() if key in JobState._fields}
+    seats = tuple(Seat(name, tuple(gpus)) for name, gpus in seats_and_more.items() if name not in more)
+    need = need or Need(len(seats[0].gpus), nodes=len(seats))
+    return JobState(number, need, mode, seats=seats, **{"is_waiting": False, "started_at": 0, "place": -1, **more})
+
+
+def decide(machines, *jobs, now=1, cycle_spans=(), **rules):
+    return plan(Snapshot(now, machines, jobs, Rules(**rules), cycle_spans))
+
+
+def simulate(machines, exit_seconds=0, policy=plan, **rules):
+    return Simulation(Snapshot(0, machines, [], Rules(**rules)), exit_seconds, policy)
+
+
+def spans(simulation, job_id):
+    """From when to when the job ran, in whole seconds."""
+    stays = (stay for stay in simulation.stays if stay.job.id == job_id)
+    return [(round(stay.start), round(min(stay.end, simulation.now))) for stay in stays]
