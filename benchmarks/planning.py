@@ -20,7 +20,7 @@ SMALL_SIZES = {1: 6, 2: 2, 4: 2}
 GANG_SIZES = {8: 8, 16: 4, 32: 2, 64: 1}
 # Durations are log-normal, as in published cluster traces: most jobs are short, and a few take days.
 MEDIAN_SECONDS, SIGMA, LONGEST_SECONDS = HOUR, 1.2, 72 * HOUR
-TRACE_HOURS, WARM_UP_HOURS = 14 * 24, 24
+TRACE_HOURS, WARM_UP_HOURS = 7 * 24, 24
 OFFERED_LOAD = 1.05
 SEEDS = (1, 2, 3)
 

@@ -62,6 +62,23 @@ def test_a_task_runs_as_its_submitters_mapped_account_but_never_as_root(site, no
     assert run_shell(site, "id -un; id -G | grep -cw 0; true", token.json()["token"]) == [used, "0"]
 
 
+@needs_root
+def test_an_isolated_tasks_output_is_written_with_its_own_rights_only(site, node_home):
+    site.start_agent("--isolate", **join_variables(site, node_home))
+    (output,) = run_shell(site, "echo $OUTPUT_PATH")
+    assert Path(output).parents[2] == node_home / "homes/nobody"
+    assert (Path(output, "rank_0.txt").read_text(), Path(output, "rank_0.txt").owner()) == (f"{output}\n", "nobody")
+
+    roots_own = node_home / "closed"
+    (roots_own / "open").mkdir(parents=True)
+    roots_own.chmod(0o700)
+    refused = site.post("jobs/", command=["true"], output_path=str(roots_own))["id"]
+    assert "Permission denied" in site.wait_for(refused, "failed")["cause"]
+    elsewhere = site.post("experiments/", name="where", command="pwd", nodes=1, start_in=str(roots_own / "open"))["id"]
+    site.wait_for(elsewhere, "completed")
+    assert site.lines(elsewhere) == [str(node_home / "homes/nobody")]
+
+
 def test_without_isolation_the_pool_is_marked_and_closed_and_the_join_token_stays_private(site):
     site.start_agent(**join_variables(site, site.folder / "node"))
     pool = site.get("pools/lab/")

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
+from tests.support import network
+from tests.support.network import ip
 from tests.support.site import POOLDECK, wait_until
 
-SERVER, NODE = "192.0.2.1", "192.0.2.2"
+SERVER, NODE = network.address_of(0), network.address_of(1)
 READ_THE_PAGE = """
 import html, re, sys, httpx
 browser = httpx.Client(follow_redirects=True, trust_env=False)
@@ -21,30 +23,16 @@ print(html.unescape(re.findall(r"<code>(\\(export.*?)</code>", page, re.S)[-1]))
 """
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True)
-
-
 @pytest.fixture
 def hosts():
-    names = [f"pooldeck-{os.getpid()}-{role}" for role in ("server", "node")]
-    if not (shutil.which("ip") and shutil.which("curl")) or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
-        pytest.skip("needs curl, iproute2 and the right to make network namespaces")
-    try:
-        ip("netns", "add", names[1])
-        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
-        for name, address in zip(names, (SERVER, NODE), strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            for device in ("cable", "lo"):
-                ip("-n", name, "link", "set", device, "up")
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    with network.hosts(2) as names:
         yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_site):
-    site, (on_server, on_node) = new_site, (["ip", "netns", "exec", name] for name in hosts)
+    site, (on_server, on_node) = new_site, map(network.on, hosts)
     site.settings |= {"POOLDECK_LOST_AFTER_SECONDS": 3, "no_proxy": "*"}
     server = site.spawn([*on_server, *POOLDECK, "up", "--host", SERVER, "--no-agent", "--no-browser"])
     site.attach(server)
