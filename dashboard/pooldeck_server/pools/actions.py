@@ -16,6 +16,14 @@ from pooldeck_server.pools.models import DefaultPool, JoinToken, Node, Pool, Poo
 
 JOIN_TOKEN_HOURS = 24
 LONGEST_JOIN_TOKEN_HOURS = 24 * 365
+_SETTING_WORDS = {
+    "grace_seconds": "the grace period to {} s",
+    "lease_seconds": "the lease to {} s",
+    "period_seconds": "the period to {} s",
+    "cycle_seconds": "a cycle job's time to {} s",
+    "cycle_share_percent": "cycle jobs' share to {}%",
+    "dedicated_gpus": "the GPUs for dedicated jobs to {}",
+}
 
 
 def record_event(pool_id: int, message: str, *, node: Node | None = None, warning: bool = False) -> None:
@@ -59,7 +67,9 @@ def update_pool(
     changes = {name: value for name, value in numbers.items() if value != getattr(pool, name)}
     for name, value in changes.items():
         setattr(pool, name, value)
-        record_event(pool.pk, f"{caller.user} set {name} to {'no limit' if value is None else value}.")
+        record_event(
+            pool.pk, f"{caller.user} set {_SETTING_WORDS[name].format('no limit' if value is None else value)}."
+        )
     if 100 * pool.cycle_seconds > pool.cycle_share_percent * pool.period_seconds:
         raise Refused(
             f"A cycle job of {pool.cycle_seconds} s would not fit into {pool.cycle_share_percent}% of a period of "

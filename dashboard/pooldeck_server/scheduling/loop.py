@@ -1,6 +1,7 @@
 """The thread that places jobs, and notices silent nodes and scripts."""
 
 import threading
+import time
 from datetime import timedelta
 
 from django.db import connection
@@ -12,6 +13,7 @@ from pooldeck_server.database import log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
 
 TICK_SECONDS = 1.0
+BRIEF_SECONDS = 0.03
 # A longer gap between ticks means that the server was suspended, stalled or failing.
 DEAF_AFTER = timedelta(seconds=5)
 
@@ -37,11 +39,14 @@ class Scheduler:
     def _run(self) -> None:
         while not self._stopping:
             self._wake.clear()
+            started_seconds = time.thread_time()
             try:
                 self._tick()
             except Exception as error:
                 log_failure("The scheduler's turn failed", error)
                 connection.close()
+            # With a long queue and constant news, it would otherwise keep the interpreter from pages and sockets.
+            time.sleep(min(TICK_SECONDS, max(0.0, time.thread_time() - started_seconds - BRIEF_SECONDS)))
             self._wake.wait(TICK_SECONDS)
 
     def _tick(self) -> None:

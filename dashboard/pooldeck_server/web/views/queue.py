@@ -35,9 +35,10 @@ class Row:
     change: str
 
     @property
-    def need(self) -> Need:
+    def need(self) -> str:
         job = self.job
-        return Need(job.gpus, job.millicpus, job.memory_bytes, job.nodes, job.gpu_type)
+        total = Need(job.total_gpus, job.millicpus * job.nodes, job.memory_bytes * job.nodes, gpu_type=job.gpu_type)
+        return f"{total} on {job.nodes} nodes" if job.nodes > 1 else str(total)
 
 
 @dataclass(frozen=True)
