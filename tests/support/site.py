@@ -41,7 +41,7 @@ class Site:
         self.home = self.folder / "home"
         # What `~` means to tasks.
         self.user_home = self.folder / "user"
-        self.user_home.mkdir(exist_ok=True)
+        self.user_home.mkdir(parents=True, exist_ok=True)
         self.settings = settings
         self.port = 0
         self.server = None

@@ -110,8 +110,9 @@ def flows(caller: Caller) -> QuerySet[Flow]:
 def queued_jobs() -> QuerySet[Job]:
     """Of every project, in the order of the queue."""
     waiting = Job.objects.filter(stage=Job.Stage.QUEUED)
+    cycle_first, begun_first = (Case(When(q, then=0), default=1) for q in (Q(mode=CYCLE), Q(turn_used_seconds__gt=0)))
     return waiting.select_related("pool", "run__flow", "run__owner").order_by(
-        Case(When(mode=CYCLE, then=0), default=1), "-priority", "place_at", "run_seconds", "pk"
+        cycle_first, "-priority", "place_at", begun_first, "run_seconds", "pk"
     )
 
 

@@ -23,8 +23,9 @@ def plan(snapshot: Snapshot) -> Plan:
     return _Planner(snapshot).run()
 
 
-def _in_line(job: JobState) -> tuple[int, float, float, int]:
-    return -job.priority, job.place, job.run_seconds, job.id
+def _in_line(job: JobState) -> tuple[int, float, bool, float, int]:
+    """Of two with one place, that whose turn was cut short finishes it first."""
+    return -job.priority, job.place, not job.turn_used_seconds, job.run_seconds, job.id
 
 
 class _Planner:
