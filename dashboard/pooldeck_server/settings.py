@@ -71,6 +71,7 @@ INSTALLED_APPS = [
     "pooldeck_server.environments",
     "pooldeck_server.storage",
     "pooldeck_server.runs",
+    "pooldeck_server.steps",
     "pooldeck_server.telemetry",
     "pooldeck_server.artifacts",
     "django.contrib.admin",

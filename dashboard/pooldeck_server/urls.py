@@ -5,6 +5,7 @@ admin.site.site_header = admin.site.site_title = "Pooldeck admin"
 
 urlpatterns = [
     path("api/v1/", include("pooldeck_server.api.urls")),
+    path("metaflow/", include("pooldeck_server.metaflow_service.urls")),
     path("admin/", admin.site.urls),
     path("", include("pooldeck_server.web.urls")),
 ]

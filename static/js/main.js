@@ -7,6 +7,7 @@ import { keepCurrent } from "./page.js";
 const MODULES = {
   "live-charts": "./charts.js",
   "live-log": "./log.js",
+  "step-card": "./step-card.js",
   "step-images": "./images.js",
   "run-selection": "./selection.js",
   "[data-completes]": "./finder.js",

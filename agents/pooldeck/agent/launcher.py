@@ -54,15 +54,13 @@ class Launcher:
 
     def join_gang(self, launch: Launch, gang: Gang) -> Launch:
         """At the last moment, so that rank 0's port is still free when it starts."""
-        is_in_home = gang.output_path.startswith("~/")
-        output = Path(launch.env["HOME"], gang.output_path[2:].lstrip("/")) if is_in_home else Path(gang.output_path)
-        gang = dataclasses.replace(gang, output_path=str(output), master_port=gang.master_port or network.free_port())
-        variables = {
-            "MASTER_ADDR": gang.master_address,
-            "MASTER_PORT": str(gang.master_port),
-            "OUTPUT_PATH": str(output),
-            **{name: str(output / folder) for name, folder in ARTIFACT_FOLDERS.items()},
-        }
+        gang = dataclasses.replace(gang, master_port=gang.master_port or network.free_port())
+        variables = {"MASTER_ADDR": gang.master_address, "MASTER_PORT": str(gang.master_port)}
+        if path := gang.output_path:
+            output = Path(launch.env["HOME"], path[2:].lstrip("/")) if path.startswith("~/") else Path(path)
+            gang = dataclasses.replace(gang, output_path=str(output))
+            variables["OUTPUT_PATH"] = str(output)
+            variables |= {name: str(output / folder) for name, folder in ARTIFACT_FOLDERS.items()}
         # Gloo would go by the host's name, which on many systems means a loopback address.
         if gang.size > 1 and (interface := network.interface_towards(gang.master_address)):
             variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)

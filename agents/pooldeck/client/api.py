@@ -43,7 +43,7 @@ def run_path(reference: object) -> str:
 
 
 class Api:
-    def __init__(self, sign_in: SignIn) -> None:
+    def __init__(self, sign_in: SignIn, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
         if not sign_in.url:
             raise PooldeckError("Not signed in. Start a server with `pooldeck up`, or run `pooldeck login URL`.")
         if not sign_in.token:
@@ -52,6 +52,7 @@ class Api:
             raise PooldeckError("That is not a Pooldeck token. Copy it again from Settings > Tokens.")
         self.url = sign_in.url
         self._token = sign_in.token
+        self._timeout_seconds = timeout_seconds
         # A company's proxy cannot reach this machine's loopback.
         self._direct = is_loopback(urlsplit(self.url).hostname or "")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._direct else None))
@@ -88,7 +89,7 @@ class Api:
         request = self._request("PUT", path, file)
         request.add_header("Content-Type", "application/octet-stream")
         request.add_header("Content-Length", str(size_bytes))
-        return self._json(request, TIMEOUT_SECONDS + size_bytes / STORED_BYTES_PER_SECOND)
+        return self._json(request, size_bytes / STORED_BYTES_PER_SECOND)
 
     def download(self, path: str, file: IO[bytes]) -> None:
         with self._open(self._request("GET", path)) as response:
@@ -101,8 +102,8 @@ class Api:
         request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         return request
 
-    def _json(self, request: urllib.request.Request, timeout_seconds: float = TIMEOUT_SECONDS) -> dict[str, Any]:
-        with self._open(request, timeout_seconds) as response:
+    def _json(self, request: urllib.request.Request, more_seconds: float = 0) -> dict[str, Any]:
+        with self._open(request, more_seconds) as response:
             body = response.read()
         try:
             return parse_object(body)
@@ -110,11 +111,9 @@ class Api:
             raise PooldeckError(f"{self.url} does not answer like a Pooldeck server. Check the address.") from None
 
     @contextmanager
-    def _open(
-        self, request: urllib.request.Request, timeout_seconds: float = TIMEOUT_SECONDS
-    ) -> Iterator[http.client.HTTPResponse]:
+    def _open(self, request: urllib.request.Request, more_seconds: float = 0) -> Iterator[http.client.HTTPResponse]:
         try:
-            with self._opener.open(request, timeout=timeout_seconds) as response:
+            with self._opener.open(request, timeout=self._timeout_seconds + more_seconds) as response:
                 yield response
         except urllib.error.HTTPError as error:
             raise self._explain(error) from None

@@ -129,6 +129,10 @@ def _explain(message: str, text: str) -> str:
         advice = "For a command of several lines, put it between ''' and '''."
     elif re.search("[“”‘’]", line):
         advice = "Use straight quotes."
+    elif re.search(r"[^\S \t\r\n]|[\u200b\ufeff]", line):
+        advice = "It has an unusual space, as text copied from a web page may. Type that space again."
+    elif "\r" in line.rstrip("\r"):
+        advice = "Its lines end in a carriage return alone. Save the file with LF or CRLF."
     elif problem.startswith("Cannot overwrite"):
         advice = "That key is there twice; keep one."
     else:

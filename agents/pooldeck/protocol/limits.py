@@ -18,7 +18,8 @@ INTERFACES = 32
 # Of a flow, a run or a task.
 TITLE_CHARS = 200
 NOTES_CHARS = 100_000
-TAG_CHARS = 100
+# As in Metaflow.
+TAG_CHARS = 500
 TAGS = 100
 PARAMS = 10_000
 PARAMS_BYTES = MIB

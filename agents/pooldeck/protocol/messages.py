@@ -106,7 +106,7 @@ class Gang:
     master_address: str
     # 0 until rank 0 has chosen one and started. The other ranks wait for that.
     master_port: int
-    # It may start with `~`.
+    # It may start with `~`. A Metaflow step has none.
     output_path: str
     # Someone chose that path, so the task must not start without it.
     needs_output: bool = False

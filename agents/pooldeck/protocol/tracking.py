@@ -56,6 +56,8 @@ class Opening:
     # Of the processes that were launched together.
     rank: int = 0
     ranks: int = 1
+    # The number of the Metaflow task that this is an attempt at.
+    task: int = 0
 
 
 @dataclass(frozen=True)

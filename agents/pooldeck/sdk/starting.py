@@ -54,14 +54,16 @@ def init(
         provenance.command()  # Learns the secrets in it.
         project = str(project or os.environ.get("POOLDECK_PROJECT") or "default").strip().lower()
         run_id, task_run_id = _id_of(id, project), os.environ.get("POOLDECK_RUN_ID")
-        if os.environ.get(OUTBOX_VARIABLE) and task_run_id and run_id in (None, task_run_id):
-            run = _join_task(task_run_id)
+        is_joining = bool(os.environ.get(OUTBOX_VARIABLE) and task_run_id and run_id in (None, task_run_id))
+        if is_joining:
+            run = _join_task(str(task_run_id))
         else:
             run = _start(
                 run_id, project, values.title_of(flow or "") or values.title_of(provenance.default_flow()), console
             )
         run.update(params, tags=tags, notes=notes, name=name)
-        if run._session and not run._session.defers:
+        # A flow has said once what all its steps were started from.
+        if run._session and not run._session.defers and not (is_joining and "POOLDECK_METAFLOW_TASK" in os.environ):
             record_provenance(run._session, git)
     except Exception as error:
         report("`init`", error)
@@ -116,21 +118,13 @@ def _join_task(run_id: str) -> Run:
 
 
 def _start(run_id: str | None, project: str, flow: str, records_console: bool) -> Run:
-    (rank, rank_count), url, origin_us = ranks.position(), _server_url(), layout.now_us()
+    (rank, rank_count), url = ranks.position(), _server_url()
     run_id = run_id or (str(uuid.uuid4()) if rank_count == 1 else ranks.shared_run_id(str(uuid.uuid4())))
     opening = Opening(
         str(uuid.uuid4()), run_id, project, flow or "script", os.uname().nodename, time.time(), rank, rank_count
     )
-    courier = CourierLink(Address(opening, url, origin_us))
-    session = Session(courier.parcel.folder, bool(rank), courier, origin_us)
+    session = open_session(opening, url)
     run = Run(run_id, f"{url}/runs/{run_id}/" if url else None, session)
-    for earlier in _sessions:
-        earlier.look()
-    # Each has a process, and a loop can start runs faster than those deliver them.
-    for earlier in [one for one in _sessions if one.is_over and not one.is_delivered][:-UNDELIVERED_RUNS]:
-        earlier.wait()
-    _sessions[:] = [*(one for one in _sessions if one.is_own and not one.is_delivered), session]
-    exits.watch(_finish_all)
     # A loop that starts run after run without `finish` leaves none of them running.
     weakref.finalize(run, never_raises(session.end), exits.of_code(0)).atexit = False
     if url and not rank:
@@ -138,6 +132,21 @@ def _start(run_id: str | None, project: str, flow: str, records_console: bool) -
     if records_console:
         output.send_to(session.writer)
     return run
+
+
+def open_session(opening: Opening, url: str) -> Session:
+    """With a courier of its own. It ends with this process, if not before."""
+    origin_us = layout.now_us()
+    courier = CourierLink(Address(opening, url, origin_us))
+    session = Session(courier.parcel.folder, bool(opening.rank), courier, origin_us)
+    for earlier in _sessions:
+        earlier.look()
+    # Each has a process, and a loop can start runs faster than those deliver them.
+    for earlier in [one for one in _sessions if one.is_over and not one.is_delivered][:-UNDELIVERED_RUNS]:
+        earlier.wait()
+    _sessions[:] = [*(one for one in _sessions if one.is_own and not one.is_delivered), session]
+    exits.watch(_finish_all)
+    return session
 
 
 def _finish_all(ended: Ended) -> None:

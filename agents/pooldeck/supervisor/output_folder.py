@@ -36,7 +36,7 @@ class OutputFolder:
     def open(self) -> dict[str, Any]:
         """Return what the report of the start says of it."""
         gang, file = self._gang, self._path / f"rank_{self._gang.rank}.txt"
-        report: dict[str, Any] = {"master_port": gang.master_port, "output_path": gang.output_path}
+        report: dict[str, Any] = {"output_path": gang.output_path}
         try:
             with acting_as(self._account):
                 if gang.rank or gang.resumes:

@@ -49,7 +49,7 @@ class ProcessTree:
     def __init__(self, launcher_pid: int, adopts: bool = True) -> None:
         """Without `adopts`, this process only watches: the tree is the launcher and what is still below it."""
         self._launcher_pid = launcher_pid
-        self._adopts = adopts
+        self.adopts = adopts
         self._strangers: set[int] = set()
 
     def members(self) -> list[Process]:
@@ -68,7 +68,7 @@ class ProcessTree:
         children = defaultdict(list)
         for process in table:
             children[process.parent].append(process)
-        if not self._adopts:
+        if not self.adopts:
             unvisited = [p for p in table if p.pid == self._launcher_pid]
         elif _LINUX:
             unvisited = children[os.getpid()]

@@ -32,7 +32,8 @@ def process_readings(tree: ProcessTree, cpu_seconds_before: float = 0.0) -> Iter
     yield {}  # A rate needs an interval.
     while True:
         members, now, own = tree.sample_members(), time.monotonic(), os.times()
-        cpu_seconds = sum(process.cpu_seconds for process in members) + own.children_user + own.children_system
+        reaped_seconds = own.children_user + own.children_system if tree.adopts else 0
+        cpu_seconds = sum(process.cpu_seconds for process in members) + reaped_seconds
         cpu_percent = 100 * max(0.0, cpu_seconds - last_cpu_seconds) / (now - last_time)
         last_time, last_cpu_seconds = now, cpu_seconds
         memory_bytes = sum(process.resident_bytes for process in members)

@@ -45,7 +45,7 @@ class Supervisor:
         self._stop_signals: set[int] = set()
         self._stopped_for = ""
         self._deadlines = Deadlines(folder, launch)
-        self._output = OutputFolder(launch.gang, launch.account) if launch.gang else None
+        self._output = OutputFolder(launch.gang, launch.account) if launch.gang and launch.gang.output_path else None
         self._exit: tuple[int, float] | None = None
         self._wake_reader, self._wake_writer = os.pipe()
 
@@ -99,7 +99,8 @@ class Supervisor:
             )
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             return outcome.not_started(launch.command, error)
-        self._recorder.start(Started(time.time(), work_dir, launch.account.name if launch.account else "", **output))
+        account, port = launch.account.name if launch.account else "", launch.gang.master_port if launch.gang else 0
+        self._recorder.start(Started(time.time(), work_dir, account, port, **output))
         for stream, pipe in (("stdout", launcher.stdout), ("stderr", launcher.stderr)):
             assert pipe is not None
             self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe))

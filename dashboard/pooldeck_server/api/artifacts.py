@@ -9,10 +9,10 @@ from rest_framework.response import Response
 
 from pooldeck_server.api.base import BINARY, RUN_ID, CallerViewSet, body_of
 from pooldeck_server.api.shapes import artifacts as shapes
-from pooldeck_server.api.streaming import blob_download
 from pooldeck_server.artifacts import actions, selectors
 from pooldeck_server.artifacts.models import Artifact
 from pooldeck_server.runs.selectors import bare_run
+from pooldeck_server.storage.downloads import blob_download
 
 _ARTIFACT_ID = OpenApiParameter("id", int, OpenApiParameter.PATH)
 

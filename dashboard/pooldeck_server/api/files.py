@@ -15,11 +15,11 @@ from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.api.authentication import HasAnyToken, IsNode, caller_of
 from pooldeck_server.api.base import BINARY, RUN_ID, body_of
 from pooldeck_server.api.shapes.telemetry import BlobSerializer
-from pooldeck_server.api.streaming import blob_download
 from pooldeck_server.errors import NotFound
 from pooldeck_server.pools import wheel
 from pooldeck_server.runs.selectors import bare_run, open_attempts
 from pooldeck_server.storage import actions, selectors
+from pooldeck_server.storage.downloads import blob_download
 
 
 @extend_schema(methods=["GET"], responses=BlobSerializer)

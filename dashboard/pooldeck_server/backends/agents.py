@@ -150,7 +150,7 @@ def _assignment(attempt: Attempt) -> Assignment:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
     }
     gang = None
-    if job.output_path:
+    if job.output_path or job.nodes > 1:
         place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
         gang = Gang(*place, job.output_path, job.needs_output, resumes=job.has_output)
         # RANK is the node's, until torchrun gives each of its workers their own.

@@ -20,6 +20,7 @@ from pooldeck_server.telemetry import ingest
 
 # For SIGKILL to take effect.
 KILL_SECONDS = 2
+_REMOVED_NODE = "It starts when its lease on a removed node has run out, so that it never runs twice at once."
 
 
 def forget_connections() -> None:
@@ -116,7 +117,7 @@ def remove_node(caller: Caller, node: Node) -> None:
     for attempt in open_attempts().filter(node=node):
         # It may not have heard, and then runs the task until the lease is out.
         for job in Job.objects.filter(tasks=attempt.task_id, lease_seconds__gt=0):
-            Job.objects.filter(pk=job.pk).update(not_before=now + _longest_life(job))
+            Job.objects.filter(pk=job.pk).update(not_before=now + _longest_life(job), delay_reason=_REMOVED_NODE)
         message = f"An admin removed node {node.name} while the task was on it. Submit the run again."
         reports.ended(attempt, Ended("node_removed", message=message), now)
     inventory.update_account_sharing(node.pool)

@@ -16,7 +16,8 @@ from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.database import quick_save
 from pooldeck_server.errors import Conflict, NotFound, Refused
 from pooldeck_server.runs import selectors, states
-from pooldeck_server.runs.models import FINAL_STATES, Attempt, AttemptState, Flow, Run, State, Task
+from pooldeck_server.runs.models import FINAL_STATES, Attempt, AttemptState, Flow, Job, Run, State, Task
+from pooldeck_server.steps.models import FlowRun
 from pooldeck_server.telemetry import ingest
 from pooldeck_server.telemetry.models import Stream
 
@@ -27,9 +28,13 @@ def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime
     run = _run_for(caller, opening, started_at)
     attempt = Attempt.objects.filter(uuid=opening.attempt).select_related("task").first()
     if attempt is None:
-        attempt = _begin(run, opening, started_at, now)
+        attempt = (_begin_step if opening.task else _begin)(run, opening, started_at, now)
     elif attempt.run_id != run.pk or attempt.node_id:
         raise Conflict("Another attempt has that id. Make a new one.")
+    elif not attempt.host:
+        # A flow's first attempt is made with its run.
+        attempt.host = one_line(opening.host)
+        quick_save(attempt, "host")
     return _receipt(attempt)
 
 
@@ -40,6 +45,8 @@ def _run_for(caller: Caller, opening: Opening, started_at: datetime) -> Run:
         selectors.require_change(caller, run, "resume")
         return run
     selectors.refuse_if_deleted(opening.run)
+    if opening.task:
+        raise NotFound("The server does not know the run of this step.")
     project = project_named(caller, opening.project)
     caller.require_role(project, Role.MEMBER)
     return Run.objects.create(
@@ -60,11 +67,25 @@ def _begin(run: Run, opening: Opening, started_at: datetime, now: datetime) -> A
     # A launch of another shape has ended; its tasks keep their records, and lose their say.
     others = run.tasks.filter(state__in=[*FINAL_STATES, State.LOST]).exclude(name__in=names, job=None)
     others.exclude(latest_attempt__started_at__gte=started_at).update(superseded=True)
-    before = Q(attempt__task=task) | Q(attempt__task__in=others)
+    return _add_attempt(task, Q(attempt__task=task) | Q(attempt__task__in=others), opening, started_at, now)
+
+
+def _begin_step(run: Run, opening: Opening, started_at: datetime, now: datetime) -> Attempt:
+    task = run.tasks.filter(pk=opening.task, is_leader=False, run__kind=Run.Kind.METAFLOW).first()
+    if task is None or (task.job and task.job.stage != Job.Stage.ENDED):
+        raise Conflict(f"Run {run.pk} has no such step to run outside a pool.")
+    # After its last attempt on a pool, `@catch` has one here.
+    Task.objects.filter(pk=task.pk).update(job=None)
+    FlowRun.objects.filter(pk=run.pk, is_tidied=True).update(is_tidied=False)
+    return _add_attempt(task, Q(attempt__task=task), opening, started_at, now)
+
+
+def _add_attempt(task: Task, before: Q, opening: Opening, started_at: datetime, now: datetime) -> Attempt:
+    """Its automatic steps follow those of the streams `before`."""
     attempt = task.attempts.create(
         uuid=opening.attempt,
-        run=run,
-        number=task.attempts.count() + 1,
+        run_id=task.run_id,
+        number=task.attempts.aggregate(last=Max("number", default=0))["last"] + 1,
         state=AttemptState.RUNNING,
         host=one_line(opening.host),
         assigned_at=started_at,

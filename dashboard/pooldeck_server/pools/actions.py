@@ -54,6 +54,7 @@ def update_pool(
     pool: Pool,
     *,
     access: str | None = None,
+    runs_images_on_host: bool | None = None,
     submitters: Iterable[User] | None = None,
     quotas: Mapping[Project, int | None] | None = None,
     **numbers: int | None,
@@ -64,6 +65,10 @@ def update_pool(
     if access and access != pool.access:
         pool.access = access
         record_event(pool.pk, f"{caller.user} set who may submit: {pool.get_access_display().lower()}.")
+    if runs_images_on_host not in (None, pool.runs_images_on_host):
+        pool.runs_images_on_host = bool(runs_images_on_host)
+        switch = "on" if runs_images_on_host else "off"
+        record_event(pool.pk, f"{caller.user} turned {switch} running image tasks on the host.")
     changes = {name: value for name, value in numbers.items() if value != getattr(pool, name)}
     for name, value in changes.items():
         setattr(pool, name, value)

@@ -33,6 +33,8 @@ class Pool(models.Model):
     submitters = models.ManyToManyField(User, blank=True, related_name="listed_pools")
     # Some node runs tasks under its agent's own account, where they can read its secrets.
     shares_account = models.BooleanField(default=False)
+    # A task that names a container image then runs without it.
+    runs_images_on_host = models.BooleanField(default=False)
     grace_seconds = models.PositiveIntegerField(default=30)
     lease_seconds = models.PositiveIntegerField(default=600)
     period_seconds = models.PositiveIntegerField(default=7200)

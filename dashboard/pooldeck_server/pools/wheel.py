@@ -13,6 +13,7 @@ from django.conf import settings
 
 import pooldeck
 import pooldeck_server
+from pooldeck.protocol.task_side import is_task_side
 
 FILE_NAME = f"pooldeck-{pooldeck.__version__}-py3-none-any.whl"
 SDK_FILE_NAME = f"pooldeck_sdk-{pooldeck.__version__}-py3-none-any.whl"
@@ -25,8 +26,10 @@ License: Apache-2.0
 Requires-Python: >=3.8
 Requires-Dist: nvidia-ml-py>=12.575
 """
-# These need a newer Python, and other packages.
-_NOT_IN_SDK = ("pooldeck/agent/", "pooldeck/cli/", "pooldeck/isc/", "pooldeck/browser.py", "pooldeck/lifetime.py")
+_CLIENT_FOLDERS = {
+    "pooldeck": Path(pooldeck.__file__).parent,
+    "metaflow_extensions/pooldeck": Path(pooldeck.__file__).parents[1] / "metaflow_extensions" / "pooldeck",
+}
 
 
 def _files(folders: dict[str, Path]) -> Iterator[tuple[str, bytes]]:
@@ -39,7 +42,7 @@ def _files(folders: dict[str, Path]) -> Iterator[tuple[str, bytes]]:
 @functools.cache
 def build() -> bytes:
     folders = {
-        "pooldeck": Path(pooldeck.__file__).parent,
+        **_CLIENT_FOLDERS,
         "pooldeck_server": Path(pooldeck_server.__file__).parent,
         "pooldeck_server/templates": settings.ASSET_DIR / "templates",
         "pooldeck_server/static": settings.ASSET_DIR / "static",
@@ -49,9 +52,9 @@ def build() -> bytes:
 
 @functools.cache
 def build_sdk() -> bytes:
-    files = _files({"pooldeck": Path(pooldeck.__file__).parent})
+    files = _files(_CLIENT_FOLDERS)
     own = {"METADATA": _SDK_METADATA, "entry_points.txt": "[console_scripts]\npooldeck = pooldeck.__main__:main\n"}
-    return _packed("pooldeck_sdk", {name: data for name, data in files if not name.startswith(_NOT_IN_SDK)}, own)
+    return _packed("pooldeck_sdk", {name: data for name, data in files if is_task_side(name)}, own)
 
 
 def _packed(distribution: str, files: dict[str, bytes], replaced: dict[str, str] | None = None) -> bytes:

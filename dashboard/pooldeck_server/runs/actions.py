@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 from uuid import UUID, uuid4
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from pooldeck.protocol import tracking
@@ -57,10 +59,7 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
             raise Conflict("Another run has that id. Make a new one.")
         return earlier
     selectors.refuse_if_deleted(str(new.id))
-    if selectors.queued_jobs().filter(pool=new.pool).count() + len(new.jobs) > QUEUE_JOBS:
-        raise Conflict(
-            f"The queue of pool {new.pool.name} is full, at {QUEUE_JOBS:,} jobs. Cancel some, or submit later."
-        )
+    require_room_in_queue(new.pool, len(new.jobs))
     flow, _ = Flow.objects.get_or_create(project=new.project, name=new.flow)
     run = Run.objects.create(
         uuid=new.id or uuid4(),
@@ -90,6 +89,11 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
     return run
 
 
+def require_room_in_queue(pool: Pool, jobs: int) -> None:
+    if selectors.queued_jobs().filter(pool=pool).count() + jobs > QUEUE_JOBS:
+        raise Conflict(f"The queue of pool {pool.name} is full, at {QUEUE_JOBS:,} jobs. Cancel some, or submit later.")
+
+
 def _add_tasks(job: Job, name: str, command: list[str], first_rank: int) -> None:
     Task.objects.bulk_create(
         Task(run=job.run, job=job, rank=rank, name=f"rank-{rank}" if job.nodes > 1 else name, command=command)
@@ -110,16 +114,21 @@ def divide(job: Job, nodes: int, gpus_each: int) -> None:
 
 @transaction.atomic
 def cancel(caller: Caller, run: Run, only: Task | None = None) -> None:
-    """A rank is cancelled with its gang."""
+    """A rank is cancelled with its gang, and a step with its flow, which cannot go on without it."""
     selectors.require_change(caller, run, "cancel")
     tasks = run.tasks.all()
-    if only:
+    if only and run.kind != Run.Kind.METAFLOW:
         tasks = tasks.filter(job=only.job_id) if only.job_id else tasks.filter(pk=only.pk)
+    stop_tasks(tasks, timezone.now())
+
+
+def stop_tasks(tasks: QuerySet[Task], now: datetime) -> None:
+    """Call inside a transaction."""
     tasks.exclude(state__in=FINAL_STATES).update(cancel_requested=True)
     jobs = Job.objects.filter(tasks__in=tasks.filter(cancel_requested=True))
     jobs.filter(stage=Job.Stage.QUEUED).update(stage=Job.Stage.ENDED, waiting_reason="")
     jobs.exclude(stage=Job.Stage.ENDED).update(stage=Job.Stage.STOPPING, stop="", waiting_reason="")
-    states.settle(tasks, timezone.now())
+    states.settle(tasks, now)
     nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).exclude(node=None).values_list("node_id", flat=True)
     live.changed(*map(live.agent_topic, set(nodes)))
 

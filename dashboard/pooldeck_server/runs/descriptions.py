@@ -149,7 +149,7 @@ def add_provenance(run: Run, given: tracking.Provenance, at: datetime) -> None:
     if earlier and not earlier.python:
         earlier.delete()
     row.save()
-    if run.kind == Run.Kind.SCRIPT and not run.command:
+    if run.kind in (Run.Kind.SCRIPT, Run.Kind.METAFLOW) and not run.command:
         Run.objects.filter(pk=run.pk).update(command=given.command)
 
 

@@ -37,7 +37,7 @@ def place(job: Job, seats: Sequence[tuple[Node, Sequence[Gpu]]], now: datetime) 
     job.last_nodes, job.started_at = [node.name for node in nodes], None
     job.grace_seconds = pool.grace_seconds
     job.time_limit_seconds = pool.cycle_seconds if job.mode == CYCLE else None
-    job.lease_seconds = pool.lease_seconds if job.retries_used < job.retries else None
+    job.lease_seconds = pool.lease_seconds if job.retries_used < job.retries or job.is_retried_by_flow else None
     job.master_address, job.master_port = addresses.master_address(nodes[0], nodes[1:]), 0
     job.stop, job.stop_cause, job.culprit = "", "", None
     job.save()
@@ -63,6 +63,16 @@ def interrupt(job: Job, cause: str, place_at: datetime, turn_used_seconds: float
     _announce(job, now)
 
 
+def fail(job: Job, cause: str, now: datetime) -> None:
+    """For a cause that its nodes do not know of."""
+    if job.stage in (Job.Stage.QUEUED, Job.Stage.PLACED):
+        _stop(job, Job.Stop.FAILED, cause, now)
+        job.culprit = _ranks(job).order_by("task__rank").first()
+        if not _open_ranks(job).exists():
+            job.stage = Job.Stage.ENDED
+        _announce(job, now)
+
+
 def note_start(job: Job, attempt: Attempt, report: Started) -> None:
     if attempt.task.rank == 0:
         job.started_at, job.waiting_reason, job.master_port = attempt.started_at, "", report.master_port % 65536
@@ -71,16 +81,16 @@ def note_start(job: Job, attempt: Attempt, report: Started) -> None:
         job.save(update_fields=["started_at", "waiting_reason", "master_port", "output_folder", "has_output"])
         _tell_nodes(_open_ranks(job).exclude(pk=attempt.pk))
     if report.output_error:
-        _warn(job, report.output_error[: 3 * PATH_CHARS])
+        warn(job.run_id, report.output_error[: 3 * PATH_CHARS])
     elif report.found_output is False and attempt.task.rank:
-        _warn(
-            job,
+        warn(
+            job.run_id,
             f"The output path {job.output_path} is not shared between the nodes, so no rank sees the others' files. "
             "Checkpoints that all ranks read need a folder that every node mounts.",
         )
     elif report.found_output is False:
-        _warn(
-            job,
+        warn(
+            job.run_id,
             f"Attempt {attempt.number} did not find the earlier output in {job.output_folder} on {attempt.node}, so it "
             "cannot resume from a checkpoint there. Use an output path that every node mounts.",
         )
@@ -176,7 +186,7 @@ def _relabel(attempt: Attempt, end_reason: str) -> None:
 
 def _cause(job: Job, attempt: Attempt) -> str:
     message = attempt.message or "It was stopped on its node."
-    if job.retries_used < job.retries:
+    if job.retries_used < job.retries or job.is_retried_by_flow:
         message = message.removesuffix(" Submit the run again.")
     return f"{attempt.task.name} on {attempt.node}: {message}" if job.nodes > 1 else message
 
@@ -204,8 +214,8 @@ def _tell_nodes(attempts: QuerySet[Attempt]) -> None:
     live.changed(*map(live.agent_topic, attempts.values_list("node_id", flat=True)))
 
 
-def _warn(job: Job, warning: str) -> None:
-    run = Run.objects.only("warnings").get(pk=job.run_id)
+def warn(run_id: int, warning: str) -> None:
+    run = Run.objects.only("warnings").get(pk=run_id)
     if warning not in run.warnings and len(run.warnings) < WARNINGS:
         run.warnings.append(warning)
         run.save(update_fields=["warnings"])

@@ -79,6 +79,7 @@ class Run(Progress):
         EXPERIMENT = "experiment"
         # Started by `pooldeck.init`, outside any pool.
         SCRIPT = "script"
+        METAFLOW = "metaflow"
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="runs")
     flow = models.ForeignKey(Flow, models.PROTECT, related_name="runs")
@@ -169,10 +170,13 @@ class Job(models.Model):
     mode = models.CharField(max_length=16, choices=[(mode, mode) for mode in MODES], default=DEDICATED)
     priority = models.IntegerField(default=0)
     retries = models.PositiveIntegerField(default=0)
-    # It may start with `~`. A job without one, such as a benchmark's, gets no rank variables either.
+    # It may start with `~`. A job of one node without one, such as a benchmark's, gets no rank variables either.
     output_path = models.TextField(blank=True)
     needs_output = models.BooleanField(default=False)
     start_in = models.TextField(blank=True)
+    image = models.TextField(blank=True)
+    # It has no retries of its own, but needs a lease like a job that has.
+    is_retried_by_flow = models.BooleanField(default=False)
 
     # Its standing in the line, as `scheduling.policy.model.JobState` explains it.
     place_at = models.DateTimeField(default=timezone.now)
@@ -181,8 +185,8 @@ class Job(models.Model):
     run_seconds = models.FloatField(default=0)
     turn_used_seconds = models.FloatField(default=0)
     waiting_reason = models.TextField(blank=True)
-    # A removed node may run its rank until then.
     not_before = models.DateTimeField(null=True)
+    delay_reason = models.TextField(blank=True)
     retries_used = models.PositiveIntegerField(default=0)
 
     # Of its latest attempt. The times are the pool's as they were at its start, which its supervisors keep.
@@ -231,6 +235,8 @@ class Task(Progress):
     cancel_requested = models.BooleanField(default=False)
     # The run was resumed without it, so it no longer has a say in the run's state.
     superseded = models.BooleanField(default=False)
+    # The process of a Metaflow run, which starts the other tasks. Its state alone is the run's.
+    is_leader = models.BooleanField(default=False)
 
     class Meta:
         ordering = ["pk"]

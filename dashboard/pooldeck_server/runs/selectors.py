@@ -77,7 +77,7 @@ def one_of(visible: QuerySet[Run], reference: str) -> Run:
 def tasks(caller: Caller) -> QuerySet[Task]:
     return (
         Task.objects.filter(caller.sees("run__project_id"))
-        .select_related("run__flow", "job", "latest_attempt__node__pool", "latest_attempt__stream")
+        .select_related("run__flow", "job__pool", "latest_attempt__node__pool", "latest_attempt__stream")
         .prefetch_related("latest_attempt__gpus")
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from django.db.models import Max, Min, QuerySet
+from django.db.models import Max, Min, Q, QuerySet
 
 from pooldeck.protocol.units import format_duration
 from pooldeck_server import live
@@ -28,13 +28,15 @@ def settle(tasks: QuerySet[Task], now: datetime, with_gang: bool = False) -> Non
 
     A final state stays. Only what befalls its whole gang can change a rank that had finished ahead of it.
     """
-    run_ids = set()
+    run_ids, led = set(), set()
     for task in tasks.select_related("latest_attempt__node", "job"):
         run_ids.add(task.run_id)
+        if task.is_leader:
+            led.add(task.run_id)
         if with_gang or not task.is_final:
             _settle_task(task, now)
     for run in Run.objects.filter(pk__in=run_ids):
-        if not run.is_final:
+        if not run.is_final and (run.kind != Run.Kind.METAFLOW or run.pk in led):
             _settle_run(run, now)
         live.changed(live.run_topic(run.uuid))
     if run_ids:
@@ -44,7 +46,8 @@ def settle(tasks: QuerySet[Task], now: datetime, with_gang: bool = False) -> Non
 def reopen(task: Task, now: datetime) -> None:
     """Only a script's new attempt, as when it resumes a run, undoes a final state."""
     Task.objects.filter(pk=task.pk).update(state=State.RUNNING, ended_at=None, cancel_requested=False, superseded=False)
-    if Run.objects.filter(pk=task.run_id, state__in=FINAL_STATES).update(state=State.RUNNING):
+    ended = Run.objects.filter(pk=task.run_id, state__in=FINAL_STATES)
+    if (ended if task.is_leader else ended.exclude(kind=Run.Kind.METAFLOW)).update(state=State.RUNNING):
         StateChange.objects.create(run_id=task.run_id, state=State.RUNNING, cause="Resumed.", at=now)
     settle(Task.objects.filter(pk=task.pk), now)
 
@@ -52,6 +55,8 @@ def reopen(task: Task, now: datetime) -> None:
 def task_state(task: Task) -> tuple[State, str]:
     attempt, job = task.latest_attempt, task.job
     if attempt is None:
+        if job and job.stop == Job.Stop.FAILED:
+            return State.FAILED, job.stop_cause
         return State.CANCELLED if task.cancel_requested else State.QUEUED, ""
     if attempt.state != AttemptState.ENDED and not (attempt.node or attempt).silent:
         if attempt.state == AttemptState.RUNNING:
@@ -68,6 +73,8 @@ def task_state(task: Task) -> tuple[State, str]:
     # Cancelling closes a lost task at once. Its GPUs stay booked until the node confirms.
     if task.cancel_requested or attempt.end_reason == "cancelled":
         return State.CANCELLED, ""
+    if task.is_leader and attempt.state != AttemptState.ENDED:
+        return State.LOST, "The flow's own process has gone silent. The run goes on if that returns."
     return (State.FAILED, attempt.message) if attempt.state == AttemptState.ENDED else _lost(attempt, job)
 
 
@@ -81,6 +88,8 @@ def _state_before_next_attempt(job: Job, attempt: Attempt) -> tuple[State, str]:
 
 
 def _lost(attempt: Attempt, job: Job | None) -> tuple[State, str]:
+    if attempt.node is None and not attempt.host:
+        return State.LOST, "Its heartbeats have stopped."
     if attempt.node is None:
         return State.LOST, f"The script on {attempt.host} has gone silent. If it has ended, run `pooldeck sync` there."
     outlook = "The run goes on if the node returns."
@@ -105,9 +114,10 @@ def _settle_task(task: Task, now: datetime) -> None:
 
 
 def _settle_run(run: Run, now: datetime) -> None:
-    tasks = run.tasks.filter(superseded=False).order_by()
+    counted = run.tasks.filter(is_leader=True) if run.kind == Run.Kind.METAFLOW else run.tasks.all()
+    tasks = counted.filter(Q(superseded=False) | Q(is_leader=True)).order_by()
     before, run.state = run.state, run_state(set(tasks.values_list("state", flat=True).distinct()))
-    times = run.tasks.aggregate(started_at=Min("started_at"), ended_at=Max("ended_at"))
+    times = counted.aggregate(started_at=Min("started_at"), ended_at=Max("ended_at"))
     run.started_at, run.ended_at = times["started_at"], times["ended_at"] if run.is_final else None
     # The first to fail is the likeliest cause of the rest.
     culprit = tasks.filter(state=run.state).exclude(cause="").order_by("ended_at", "pk").first()

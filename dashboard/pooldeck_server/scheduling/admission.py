@@ -68,16 +68,22 @@ def project_to_run_in(caller: Caller, name: str) -> Project:
 def choose_pool(caller: Caller, project: Project, name: str, rank: Callable[[Pool], tuple[int, ...]]) -> Pool:
     """The one named, else the project's, else the permitted one that ranks highest."""
     default = DefaultPool.objects.filter(project=project).values_list("pool__name", flat=True).first()
-    if name or default:
-        pool = pools.pool_named(name or default or "")
-        if not pool.admits(caller.user):
-            why = ", whose nodes do not isolate tasks" if pool.shares_account else ""
-            raise Forbidden(f"You may not submit to pool {pool.name}{why}. An admin can open it on the pool's page.")
-        return pool
+    return permitted_pool(caller, name or default or "") if name or default else max(permitted_pools(caller), key=rank)
+
+
+def permitted_pool(caller: Caller, name: str) -> Pool:
+    pool = pools.pool_named(name)
+    if not pool.admits(caller.user):
+        why = ", whose nodes do not isolate tasks" if pool.shares_account else ""
+        raise Forbidden(f"You may not submit to pool {pool.name}{why}. An admin can open it on the pool's page.")
+    return pool
+
+
+def permitted_pools(caller: Caller) -> list[Pool]:
     permitted = [pool for pool in pools.pools() if pool.admits(caller.user)]
     if not permitted:
         raise NotFound("There is no pool that you may submit to. An admin adds or opens one under Compute > Pools.")
-    return max(permitted, key=rank)
+    return permitted
 
 
 def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None = None) -> Run:
@@ -86,7 +92,7 @@ def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None
     if wish.gpu_type and wish.gpus == 0:
         raise Refused("A GPU type needs GPUs. Ask for some too.")
     need = sizing.unchecked(wish)
-    pool = choose_pool(caller, project, request.pool, lambda pool: _rank(pool, project, request))
+    pool = choose_pool(caller, project, request.pool, lambda pool: suitability(pool, project, request))
     # A pool that has never had a node may yet get any, so it refuses no size.
     need = sizing.fit(pool, wish) if pool.shapes.all() else need
     if excess := over_limit(pool, project, request.mode, need.total_gpus):
@@ -167,7 +173,8 @@ def _default_output_path(name: str) -> str:
     return f"~/outputs/{folder or 'run'}"
 
 
-def _rank(pool: Pool, project: Project, request: CommandRequest) -> tuple[int, ...]:
+def suitability(pool: Pool, project: Project, request: CommandRequest) -> tuple[int, ...]:
+    """The first is whether it could ever run there."""
     need = sizing.try_fit(pool, request.wish) if pool.shapes.all() else None
     free = [use.capacity.free for use in capacity.of_nodes(pool.nodes.all()) if use.node.is_online]
     roomy = sum(one.holds(capacity.Amount(*need[:3])) for one in free) if need else 0

@@ -8,7 +8,7 @@ from django.db import connection
 from django.utils import timezone
 
 from pooldeck_server import live
-from pooldeck_server.backends import liveness
+from pooldeck_server.backends import flows, liveness
 from pooldeck_server.database import log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
 
@@ -56,5 +56,6 @@ class Scheduler:
         liveness.mark_silent_nodes(now, self._listening_since)
         liveness.give_up_on_silent_nodes(now, self._listening_since)
         liveness.mark_silent_scripts(now, self._listening_since)
+        flows.tidy(now, self._listening_since)
         self._last_tick = now
         dispatch(now)

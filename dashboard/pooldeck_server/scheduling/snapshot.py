@@ -15,7 +15,6 @@ from pooldeck_server.scheduling.policy.model import GpuState, JobState, Need, No
 # For so long after an exit, memory that a GPU still shows is taken to be that task's, and about to return.
 CLEARING = timedelta(seconds=10)
 _NOT_PERMITTED = "Its owner may no longer submit to this pool. An admin can open the pool again."
-_REMOVED_NODE = "It starts when its lease on a removed node has run out, so that it never runs twice at once."
 _NEED = ("gpus", "millicpus", "memory_bytes", "nodes", "gpu_type", "only_node__name", "only_gpu__index")
 _STANDING = (
     "place_at",
@@ -23,6 +22,7 @@ _STANDING = (
     "holding_since",
     "started_at",
     "not_before",
+    "delay_reason",
     "run_seconds",
     "turn_used_seconds",
     "last_nodes",
@@ -108,7 +108,7 @@ def _jobs(pool: Pool, seats: dict[int, list[Seat]], placed_at: dict[int, float],
         elif not row.is_sized:
             hindrance = "Waiting for enough nodes to join the pool."
         else:
-            hindrance = _REMOVED_NODE if row.not_before and row.not_before > now else ""
+            hindrance = row.delay_reason if row.not_before and row.not_before > now else ""
         yield JobState(
             row.pk,
             need,

@@ -43,7 +43,7 @@ class Forecast:
 def history(nodes: Sequence[Node], now: datetime, seconds: float) -> list[Holding]:
     """The newest, if there are too many."""
     recent = Q(ended_at=None) | Q(ended_at__gt=now - timedelta(seconds=seconds))
-    attempts = Attempt.objects.filter(recent, node__in=nodes, gpu_count__gt=0).order_by("-pk")
+    attempts = Attempt.objects.filter(recent, node__in=nodes, gpu_count__gt=0, task__job__isnull=False).order_by("-pk")
     rows = list(attempts.values_list("pk", "task__job_id", "node__name", "assigned_at", "ended_at")[:MOST_HOLDINGS])
     held = Attempt.gpus.through.objects.filter(attempt__in=attempts.values("pk")[:MOST_HOLDINGS], gpu__present=True)
     numbers = defaultdict(list)

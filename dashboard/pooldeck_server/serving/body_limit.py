@@ -10,6 +10,8 @@ from django.conf import settings
 from pooldeck.protocol import limits
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Role
+from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.errors import Forbidden, Refused
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
@@ -19,19 +21,23 @@ from pooldeck_server.storage.stores import StoreFailed
 _CODE_UPLOAD = re.compile(r"/api/v1/projects/[^/]+/code/[^/]+/")
 _BATCH_UPLOAD = re.compile(r"/api/v1/attempts/[^/]+/batches/")
 _FILE_UPLOAD = re.compile(r"/api/v1/runs/([^/]+)/artifacts/")
+_DATASTORE_UPLOAD = re.compile(r"/metaflow/([^/]+)/files/.+")
 
 
 def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
     """Raises Refused, so that a sender who may not upload hears that, and not that the body is too large."""
-    file_upload = _FILE_UPLOAD.fullmatch(path)
-    if not (file_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):
+    file_upload, datastore_upload = _FILE_UPLOAD.fullmatch(path), _DATASTORE_UPLOAD.fullmatch(path)
+    if not (file_upload or datastore_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):
         return settings.DATA_UPLOAD_MAX_MEMORY_SIZE
     if not isinstance(caller := identify(authorization), Caller):
         raise Forbidden("An upload needs a user's or a task's token. Make a new one in the dashboard.")
-    if not file_upload:
+    if datastore_upload:
+        caller.require_role(project_named(caller, datastore_upload[1]), Role.MEMBER)
+    elif file_upload:
+        runs.require_change(caller, runs.bare_run(caller, file_upload[1]), "add files to")
+    else:
         # Room for a batch over the limit to arrive, and be rejected for good.
         return limits.CODE_ARCHIVE_BYTES if _CODE_UPLOAD.fullmatch(path) else 2 * limits.BATCH_BYTES
-    runs.require_change(caller, runs.bare_run(caller, file_upload[1]), "add files to")
     needed_bytes = size_bytes * (1 if settings.STORAGE else 2)
     if size_bytes <= limits.FILE_BYTES and needed_bytes > shutil.disk_usage(settings.STATE_DIR).free:
         raise StoreFailed(f"The server's disk has no room for {format_bytes(size_bytes)} more. Tell an admin.")

@@ -18,6 +18,8 @@ from pooldeck_server.errors import NotFound
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
 from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read
+from pooldeck_server.steps import cards as step_cards
+from pooldeck_server.steps.models import StepCard
 from pooldeck_server.telemetry import feeds
 from pooldeck_server.telemetry.models import Stream
 from pooldeck_server.telemetry.selectors import stream_by_key
@@ -145,11 +147,13 @@ class ViewerConsumer(Consumer):
                 self._refuse(topic, "You no longer have access to this.")
 
 
-def _resolve(caller: Caller, topic: str) -> Stream | None:
+def _resolve(caller: Caller, topic: str) -> Stream | StepCard | None:
     """Raise NotFound unless the caller may follow the topic."""
     view, _, key = topic.partition("/")
     if view in feeds.VIEWS:
         return stream_by_key(caller, key)
+    if view == step_cards.TOPIC and key == str((card := step_cards.card(caller, key)).pk):
+        return card
     about, _, run_id = topic.rpartition("/")
     if topic in (live.RUNS, live.POOLS) or (about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id):
         return None
@@ -158,8 +162,10 @@ def _resolve(caller: Caller, topic: str) -> Stream | None:
 
 @consistent_read()
 def _snapshot(caller: Caller, topic: str) -> str:
-    stream, view = _resolve(caller, topic), topic.partition("/")[0]
-    return live.encode(topic, "snapshot", feeds.snapshot(view, stream) if view in feeds.VIEWS else {})
+    source, view = _resolve(caller, topic), topic.partition("/")[0]
+    if isinstance(source, StepCard):
+        return live.encode(topic, "snapshot", step_cards.feed(source))
+    return live.encode(topic, "snapshot", feeds.snapshot(view, source) if view in feeds.VIEWS else {})
 
 
 def _forbidden(caller: Caller, topics: list[str]) -> list[str]:

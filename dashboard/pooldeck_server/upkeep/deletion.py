@@ -11,7 +11,8 @@ from pooldeck_server.artifacts.models import Artifact
 from pooldeck_server.database import batched, release_free_pages
 from pooldeck_server.errors import Conflict
 from pooldeck_server.runs import selectors
-from pooldeck_server.runs.models import DeletedRun, Flow, KnownName, Param, Provenance, Run, SharedText, State
+from pooldeck_server.runs.models import DeletedRun, Flow, Job, KnownName, Param, Provenance, Run, SharedText, State
+from pooldeck_server.steps import files as step_files
 from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.models import Blob
 from pooldeck_server.telemetry.models import MetricSummary
@@ -33,6 +34,8 @@ def _is_at_rest(run: Run) -> bool:
     """A node's attempt books GPUs until the node confirms its end; a silent script holds nothing."""
     if run.kind == Run.Kind.SCRIPT:
         return run.is_final or run.state == State.LOST
+    if run.kind == Run.Kind.METAFLOW:
+        return (run.is_final or run.state == State.LOST) and not run.jobs.exclude(stage=Job.Stage.ENDED).exists()
     return run.is_final and not selectors.open_attempts().filter(run=run).exclude(node=None).exists()
 
 
@@ -50,6 +53,7 @@ def delete(run_ids: Sequence[int], now: datetime) -> int:
 def _delete_some(run_ids: Sequence[int], now: datetime) -> int:
     runs = list(filter(_is_at_rest, Run.objects.filter(pk__in=run_ids).defer("params", "notes")))
     blob_ids = {run.code_id for run in runs} | set(Artifact.objects.filter(run__in=runs).values_list("blob", flat=True))
+    blob_ids |= step_files.forget([run.pk for run in runs])
     DeletedRun.objects.bulk_create(DeletedRun(uuid=run.uuid) for run in runs)
     Run.objects.filter(pk__in=[run.pk for run in runs]).delete()
     for some in batched(list(filter(None, blob_ids))):

@@ -1,12 +1,14 @@
 """The layout of live cards and charts. The browser fills in the numbers."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.pools.models import Gpu
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Job, Run, State, Task
+from pooldeck_server.steps import cards as step_cards
+from pooldeck_server.steps.models import StepCard, StepTask
 from pooldeck_server.telemetry.models import Kind
 
 
@@ -72,6 +74,8 @@ class Card:
     task: Task
     attempt: Attempt | None
     may_cancel: bool
+    step_task: StepTask | None = None
+    step_cards: Sequence[StepCard] = ()
 
     @property
     def is_benchmark(self) -> bool:
@@ -79,6 +83,8 @@ class Card:
 
     @property
     def cancelling(self) -> str:
+        if self.step_task:
+            return "The flow cannot go on without it, so the whole run is cancelled."
         if self.task.job and self.task.job.nodes > 1:
             return "Its whole gang is cancelled with it. Each rank gets SIGTERM and the pool's grace period."
         if self.task.job_id:
@@ -121,20 +127,30 @@ class Card:
 
     @property
     def gauge_rows(self) -> list[list[Gauge]]:
-        # The first readings come after a second.
+        # The first readings come after a second; for a step outside a pool, after two.
         if self.attempt is None or (self.task.is_final and (self.attempt.duration_seconds or 0) < 1):
             return []
+        if self.step_task and not self.attempt.node_id:
+            is_brief = self.task.is_final and (self.attempt.duration_seconds or 0) < 2.5
+            # Nobody watches an attempt that has no host.
+            if is_brief or not self.attempt.host:
+                return []
         real = [(gpu, gpu_gauges(gpu)) for gpu in self.gpus if not gpu.simulated]
         rows = [[replace(gauges[0], label=str(gpu)), *gauges[1:4]] for gpu, gauges in real]
         return rows or [host_gauges()]
 
 
-def cards(caller: Caller, tasks: Iterable[Task]) -> list[Card]:
+def cards(caller: Caller, tasks: Iterable[Task], attempt_index: int | None = None) -> list[Card]:
+    tasks = list(tasks)
+    step_tasks = StepTask.objects.in_bulk([task.pk for task in tasks if task.run.kind == Run.Kind.METAFLOW])
+    shown = step_cards.of_tasks(step_tasks.values(), attempt_index) if step_tasks else {}
     return [
         Card(
             task,
             task.latest_attempt,
             not task.is_final and not task.cancel_requested and runs.may_change(caller, task.run),
+            step_tasks.get(task.pk),
+            shown.get(task.pk, ()),
         )
         for task in tasks
     ]

@@ -69,11 +69,15 @@ class PoolForm(forms.Form):
     lease_seconds = _setting(
         "lease_seconds", "Lease, in seconds", "How long a task that has retries left runs on without the server."
     )
+    runs_images_on_host = forms.BooleanField(
+        label="Run image tasks on the host",
+        help_text="A task that names a container image then runs in the node's own Python. Otherwise it is refused.",
+        required=False,
+    )
 
     def __init__(self, pool: Pool, data: Any) -> None:
-        initial = {name: getattr(pool, name) for name in ("access", *Pool.RANGES)} | {
-            "submitters": pool.submitters.all()
-        }
+        initial = {name: getattr(pool, name) for name in ("access", "runs_images_on_host", *Pool.RANGES)}
+        initial["submitters"] = pool.submitters.all()
         super().__init__(data, initial=initial | {f"quota_{one.project_id}": one.gpus for one in pool.quotas.all()})
         self._projects = {f"quota_{project.pk}": project for project in Project.objects.order_by("name")}
         for name, project in self._projects.items():
@@ -84,6 +88,7 @@ class PoolForm(forms.Form):
             "Access": ["access", "submitters"],
             "Sharing": ["period_seconds", "cycle_seconds", "cycle_share_percent", "dedicated_gpus"],
             "Stopping": ["grace_seconds", "lease_seconds"],
+            "Images": ["runs_images_on_host"],
             "GPU quota of each project": list(self._projects),
         }
         return {title: [self[name] for name in group] for title, group in names.items()}

@@ -72,6 +72,7 @@ class PoolSerializer(serializers.ModelSerializer):
         model = Pool
         fields = [
             *("name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
+            "runs_images_on_host",
             *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
         ]
 
@@ -103,6 +104,7 @@ class PoolEventSerializer(serializers.ModelSerializer):
 
 class PoolChange(Input):
     access = serializers.ChoiceField(Pool.Access.choices, required=False)
+    runs_images_on_host = serializers.BooleanField(required=False)
     submitters = serializers.ListField(child=serializers.CharField(max_length=150), required=False, max_length=10_000)
     quotas = serializers.DictField(
         child=serializers.IntegerField(allow_null=True, min_value=0, max_value=MOST_GPUS),

@@ -20,6 +20,9 @@ class NewAttempt(serializers.Serializer):
     sent_at = FiniteField(help_text="By the same clock, which the server corrects by this.")
     rank = serializers.IntegerField(default=0, min_value=0)
     ranks = serializers.IntegerField(default=1, min_value=1, max_value=MOST_RANKS)
+    task = serializers.IntegerField(
+        default=0, min_value=0, max_value=limits.INTEGER, help_text="A Metaflow task's number."
+    )
 
     def validate(self, opening: dict[str, Any]) -> dict[str, Any]:
         if opening["rank"] >= opening["ranks"]:

@@ -19,7 +19,7 @@ FAILURES_SHOWN_FOR = timedelta(days=1)
 
 def overview(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    own_runs, running = runs.runs(caller), runs.tasks(caller).filter(state=State.RUNNING)
+    own_runs, running = runs.runs(caller), runs.tasks(caller).filter(state=State.RUNNING, is_leader=False)
     recently_failed = Q(state=State.FAILED, ended_at__gte=timezone.now() - FAILURES_SHOWN_FOR)
     nodes = list(pools.nodes())
     context = {

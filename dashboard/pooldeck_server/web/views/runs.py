@@ -19,7 +19,7 @@ from pooldeck_server.scheduling.rerun import rerun
 from pooldeck_server.search import table
 from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind, Series
-from pooldeck_server.web import charts
+from pooldeck_server.web import charts, flow_parts
 from pooldeck_server.web.cards import cards, reading_charts
 from pooldeck_server.web.forms import PriorityForm
 from pooldeck_server.web.pages import caller_of, cleaned, own_path, page_of
@@ -60,7 +60,11 @@ def _readings_of(attempt: Attempt | None) -> list[Any]:
 def run_page(request: HttpRequest, run: str) -> HttpResponse:
     caller, context = caller_of(request), run_context(request, run)
     found = context["run"]
-    page = page_of(request, selectors.tasks(caller).filter(run=found), CARDS_PER_PAGE)
+    tasks, page_size = selectors.tasks(caller).filter(run=found), CARDS_PER_PAGE
+    if found.kind == Run.Kind.METAFLOW:
+        tasks, of_flow = flow_parts.overview(request, found, tasks)
+        context, page_size = context | of_flow, flow_parts.CARDS_PER_PAGE
+    page = page_of(request, tasks, page_size)
     failed = found.tasks.filter(state=State.FAILED, superseded=False).select_related("latest_attempt")
     summary = telemetry.summaries([found], most=SUMMARY_ROWS)[found.pk]
     charted = list(dict.fromkeys([*telemetry.leading_metrics([found.pk]), *summary]))[:OVERVIEW_CHARTS]
@@ -69,7 +73,7 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
         "page": page,
         "cards": cards(caller, page),
         "job": found.only_job,
-        "failed_task": failed.order_by("ended_at", "pk").first(),
+        "failed_task": failed.order_by("is_leader", "ended_at", "pk").first(),
         "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
         "charts": [] if found.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
         "chart_topic": _chart_topic(found),
@@ -84,7 +88,7 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
 def chart_page(request: HttpRequest, run: str) -> HttpResponse:
     context = run_context(request, run)
     found = context["run"]
-    tasks = found.tasks.exclude(latest_attempt=None).select_related("latest_attempt")
+    tasks = found.tasks.exclude(latest_attempt=None).filter(is_leader=False).select_related("latest_attempt")
     first = tasks.first()
     context |= charts.chart_groups(request, telemetry.metric_names([found.pk])) | {
         "chart_topic": _chart_topic(found),
@@ -134,15 +138,20 @@ def task_page(request: HttpRequest, run: str, task: int) -> HttpResponse:
     if found is None:
         raise NotFound(f"Run {found_run.pk} has no such task. Its page lists them.")
     attempts = list(found.attempts.select_related("node__pool", "stream").prefetch_related("gpus"))
-    chosen = next((one for one in attempts if str(one.number) == request.GET.get("attempt")), found.latest_attempt)
+    chosen = next((one for one in attempts if str(one.number) == request.GET.get("attempt")), None)
+    # Metaflow counts from 0.
+    index = chosen.number - 1 if chosen and chosen != found.latest_attempt else None
+    chosen = chosen or found.latest_attempt or (attempts[-1] if attempts else None)
+    card = cards(caller, [found], index)[0]
     metrics = Series.objects.filter(stream__attempt=chosen, kind=Kind.METRIC) if chosen else Series.objects.none()
     context = {
         "run": found_run,
         "task": found,
-        "card": cards(caller, [found])[0],
+        "card": card,
         "attempts": attempts,
         "attempt": chosen,
         "reading_charts": _readings_of(chosen),
+        **(flow_parts.artifacts(found_run, card.step_task, index) if card.step_task else {}),
         **charts.chart_groups(request, list(metrics.values_list("name", flat=True))),
     }
     return render(request, "runs/task.html", context)

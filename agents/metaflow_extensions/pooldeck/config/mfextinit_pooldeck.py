@@ -1,0 +1,5 @@
+"""Metaflow takes each name of this module as a setting."""
+
+from metaflow_extensions.pooldeck import settings
+
+globals().update(settings.for_metaflow())

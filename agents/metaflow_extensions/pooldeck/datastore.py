@@ -1,0 +1,188 @@
+"""Metaflow's datastore on the Pooldeck server. Its root, `pooldeck://PROJECT`, means the same on every machine."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, Any, Callable, Iterable, Iterator
+from urllib.parse import quote
+
+import requests
+from metaflow.datastore.datastore_storage import CloseAfterUse, DataStoreStorage
+
+from metaflow_extensions.pooldeck import settings
+from metaflow_extensions.pooldeck.link import TIMEOUT_SECONDS, Link, LinkError, link_to
+from pooldeck.client.api import STORED_BYTES_PER_SECOND
+from pooldeck.protocol import limits, steps
+
+SCHEME = f"{steps.BACKEND}://"
+# Metaflow opens a task by asking after its files one by one. One answer serves all those questions.
+FOLDER_FRESH_SECONDS = 1.0
+REMEMBERED_VALUES = 2000
+REMEMBERED_VALUE_BYTES = 4096
+_CONTENT = re.compile(r"[^/]+/data/[0-9a-f]{2}/[0-9a-f]{40}")
+_TASK_FILE = re.compile(r"(?!mf\.)([^/]+/(?!data/)[^/]+/[^/]+/[^/]+)/[^/]+")
+
+
+def own_root() -> str:
+    return f"{SCHEME}{settings.current.project}"
+
+
+class Storage(DataStoreStorage):
+    TYPE = steps.BACKEND
+
+    def __init__(self, root: str | None = None) -> None:
+        super().__init__(root)
+        # Asking whether the server has a small value costs more than sending it. `patches` keeps this current.
+        self.next_value_is_small = False
+        self._values: dict[str, dict[str, Any]] = {}
+        self._folder: tuple[str, float, dict[str, Any]] = ("", 0.0, {})
+
+    @classmethod
+    def get_datastore_root_from_config(cls, echo: Any, create_on_absent: bool = True) -> str:
+        return own_root()
+
+    @property
+    def _link(self) -> Link:
+        if not self.datastore_root.startswith(SCHEME):
+            raise LinkError(f"The root of Pooldeck's datastore is {SCHEME}PROJECT. Leave out --datastore-root.")
+        return link_to(self.datastore_root[len(SCHEME) :].partition("/")[0])
+
+    def _full(self, path: str) -> str:
+        # Metaflow moves the root of a live storage to the cards' folder.
+        folder = self.datastore_root[len(SCHEME) :].partition("/")[2].strip("/")
+        return f"{folder}/{path.strip('/')}" if folder else path.strip("/")
+
+    def _ask(self, question: str, paths: list[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for start in range(0, len(paths), steps.PATHS_AT_ONCE):
+            found.update(self._link.exchange(**{question: paths[start : start + steps.PATHS_AT_ONCE]})["files"])
+        self._remember(found)
+        return found
+
+    def _remember(self, found: dict[str, Any]) -> None:
+        if len(self._values) > REMEMBERED_VALUES:
+            self._values = {}
+        for path, entry in found.items():
+            if (
+                entry["content"] is not None
+                and entry["size_bytes"] <= REMEMBERED_VALUE_BYTES
+                and _CONTENT.fullmatch(path)
+            ):
+                self._values[path] = entry
+
+    def _fresh_folder(self, path: str) -> dict[str, Any] | None:
+        folder, read_at, entries = self._folder
+        is_fresh = path.rpartition("/")[0] == folder and time.monotonic() < read_at + FOLDER_FRESH_SECONDS
+        return entries if is_fresh else None
+
+    def is_file(self, paths: Iterable[str]) -> list[bool]:
+        wanted = list(map(self._full, paths))
+        if len(wanted) == 1 and _CONTENT.fullmatch(wanted[0]):
+            return [not self.next_value_is_small and self.reuses(wanted[0])]
+        if len(wanted) == 1 and (task_file := _TASK_FILE.fullmatch(wanted[0])):
+            found = self._fresh_folder(wanted[0])
+            if found is None:
+                found = self._link.exchange(task_folder=task_file[1])["files"]
+                self._folder = (task_file[1], time.monotonic(), found)
+                self._remember(found)
+        else:
+            found = self._ask("stat", wanted)
+        return [path in found for path in wanted]
+
+    def reuses(self, path: str) -> bool:
+        """Whether the server has this content. It then keeps it for our run too."""
+        return bool(self._ask("reuse", [path]))
+
+    def info_file(self, path: str) -> tuple[bool, Any]:
+        entry = self._ask("stat", [self._full(path)]).get(self._full(path))
+        return bool(entry), entry and entry["meta"]
+
+    def size_file(self, path: str) -> int | None:
+        return self._ask("stat", [self._full(path)]).get(self._full(path), {}).get("size_bytes")
+
+    def list_content(self, paths: Iterable[str]) -> list[Any]:
+        folders, prefix_chars, found = list(map(self._full, paths)), len(self._full("_")) - 1, []
+        for start in range(0, len(folders), steps.PATHS_AT_ONCE):
+            found += self._link.exchange(children_of=folders[start : start + steps.PATHS_AT_ONCE])["children"]
+        return [self.list_content_result(path[prefix_chars:], is_file) for path, is_file in found]
+
+    def save_bytes(
+        self, path_and_bytes_iter: Iterable[tuple[str, Any]], overwrite: bool = False, len_hint: int = 0
+    ) -> None:
+        for path, given in path_and_bytes_iter:
+            content, meta = given if isinstance(given, tuple) else (given, None)
+            self._save(self._full(path), content, meta, overwrite)
+        self._folder = ("", 0.0, {})
+
+    def _save(self, path: str, content: IO[bytes], meta: Any, overwrite: bool) -> None:
+        link, size_bytes = self._link, content.seek(0, io.SEEK_END)
+        content.seek(0)
+        if size_bytes <= steps.INLINE_BYTES:
+            link.write(steps.FileWrite(path, base64.b64encode(content.read()).decode(), meta, overwrite))
+            if path.startswith(f"{steps.CARDS_FOLDER}/"):
+                link.flush()
+            return
+        query = {
+            "flow": link.flow,
+            "run": link.run,
+            "meta": meta and json.dumps(meta),
+            "overwrite": str(overwrite).lower(),
+        }
+        timeout = (TIMEOUT_SECONDS[0], TIMEOUT_SECONDS[1] + size_bytes / STORED_BYTES_PER_SECOND)
+        link.request("PUT", f"files/{quote(path)}", requests.Response.json, params=query, data=content, timeout=timeout)
+
+    def load_bytes(self, keys: Iterable[str]) -> CloseAfterUse:
+        folder = _Scratch()
+        return CloseAfterUse(self._loaded(list(keys), Path(folder.name)), closer=folder)
+
+    def _loaded(self, keys: list[str], folder: Path) -> Iterator[tuple[str, str | None, Any]]:
+        for start in range(0, len(keys), steps.PATHS_AT_ONCE):
+            paths = {key: self._full(key) for key in keys[start : start + steps.PATHS_AT_ONCE]}
+            at_hand = {
+                path: self._values.get(path) or (self._fresh_folder(path) or {}).get(path) for path in paths.values()
+            }
+            found = {path: entry for path, entry in at_hand.items() if entry and entry["content"] is not None}
+            found.update(self._ask("read", [path for path in at_hand if path not in found]))
+            for number, (key, path) in enumerate(paths.items(), start):
+                if path in found:
+                    self._fetch(path, found[path], folder / str(number))
+                    yield key, str(folder / str(number)), found[path]["meta"]
+                else:
+                    _require_unless_optional(path)
+                    yield key, None, None
+
+    def _fetch(self, path: str, entry: dict[str, Any], file: Path) -> None:
+        if entry["content"] is None:
+            self._link.request("GET", f"files/{quote(path)}", _saver(file))
+        else:
+            file.write_bytes(base64.b64decode(entry["content"]))
+
+
+class _Scratch(tempfile.TemporaryDirectory):
+    close = tempfile.TemporaryDirectory.cleanup
+
+
+def _require_unless_optional(path: str) -> None:
+    # Metaflow would go on to open None.
+    if _CONTENT.fullmatch(path):
+        raise LinkError(f"The datastore no longer has {path}. The run that made it may have been deleted.")
+
+
+def _saver(path: Path) -> Callable[[requests.Response], None]:
+    def save(response: requests.Response) -> None:
+        with path.open("wb") as file:
+            for piece in response.iter_content(limits.MIB):
+                file.write(piece)
+            # Before version 2, urllib3 lets a download break off unnoticed.
+            if "Content-Encoding" not in response.headers and file.tell() < int(
+                response.headers.get("Content-Length", 0)
+            ):
+                raise requests.ConnectionError
+
+    return save

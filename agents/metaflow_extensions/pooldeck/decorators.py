@@ -1,0 +1,159 @@
+"""`@pool`, and the `@kubernetes` and `@batch` that mean the same. `running.pool_steps` does the work."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from metaflow.decorators import StepDecorator
+from metaflow.exception import MetaflowException
+from metaflow.plugins.aws.batch import batch_decorator
+from metaflow.plugins.kubernetes import kubernetes_decorator
+from metaflow.unbounded_foreach import UBF_CONTROL
+
+from metaflow_extensions.pooldeck import settings
+
+if TYPE_CHECKING:
+    from pooldeck.protocol.steps import StepRequest
+
+RUNTIME_ENVIRONMENT = "pooldeck"
+_AMOUNTS = ("cpu", "gpu", "memory")
+_HONOURED = {*_AMOUNTS, "name", "gpu_type", "priority", "image", "queue", "compute_pool", "executable"}
+
+
+class PoolError(MetaflowException):
+    headline = "Pooldeck"
+
+
+class PoolDecorator(StepDecorator):
+    """Run this step on a Pooldeck pool.
+
+    Parameters
+    ----------
+    name : str, optional
+        The pool. Without one, any of yours that fits.
+    cpu, gpu, memory : number, optional
+        What to reserve on each node; memory is in MB. Where `@resources` gives one too, the larger counts.
+    gpu_type : str, optional
+        A model or a size, such as "H100" or "24GB".
+    priority : int, optional
+        From -100 to 100.
+    image : str, optional
+        A container image.
+    """
+
+    name = "pool"
+    backend = ""
+    defaults: dict[str, Any] = dict.fromkeys(("name", *_AMOUNTS, "gpu_type", "priority", "image"))
+
+    def step_init(
+        self, flow: Any, graph: Any, step_name: str, decorators: Any, environment: Any, flow_datastore: Any, logger: Any
+    ) -> None:
+        self._step, self._all = step_name, decorators
+        self._has_own_environment = environment.TYPE == "uv" or any(
+            one.name in ("conda", "pypi") and str(one.attributes.get("disabled")).lower() != "true"
+            for one in decorators
+        )
+        if settings.current.mode != settings.ON:
+            raise PoolError(
+                f"Step *{step_name}* is to run on a pool, but Metaflow is not using Pooldeck. Run `pooldeck login`; "
+                f"if Metaflow is set up for something else, also set {settings.MODE_VARIABLE}=on."
+            )
+        if self._has_own_environment:
+            raise PoolError(
+                f"Step *{step_name}* has an environment of its own, which pools cannot build. Install its packages "
+                "on the pool's nodes, and leave out --environment."
+            )
+        self.request()
+
+    def _given(self, *names: str) -> Any:
+        """By any of the step's decorators. `--with pool` adds to a `@batch` that the file has."""
+        values = (one.attributes.get(name) for name in names for one in self._all if isinstance(one, PoolDecorator))
+        return next((value for value in values if value not in (None, "")), None)
+
+    def _amount(self, name: str) -> float | None:
+        """Not Metaflow's defaults: nobody has asked for their 4 GB."""
+        stating = [
+            one
+            for one in self._all
+            if (isinstance(one, PoolDecorator) or one.name == "resources")
+            and one.attributes.get(name) is not None
+            and (name in one._user_defined_attributes or one.attributes[name] != one.defaults[name])
+        ]
+        return max((self._number(name, one.attributes[name]) for one in stating), default=None)
+
+    def _number(self, name: str, value: Any) -> float:
+        is_whole = name in ("gpu", "priority")
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not abs(number) < 1e9 or (number < 0 and name != "priority") or (is_whole and number % 1):
+            raise PoolError(
+                f"Step *{self._step}* has {name}={value!r}. Give a {'whole ' * is_whole}number, without a unit."
+            )
+        return number
+
+    def request(self) -> StepRequest:
+        from pooldeck.protocol import limits, steps
+
+        return steps.StepRequest(
+            self._step,
+            pool=str(self._given("name") or ""),
+            hint=str(self._given("compute_pool", "queue") or ""),
+            backend=next((one.backend for one in self._all if isinstance(one, PoolDecorator) and one.backend), ""),
+            gpus=int(self._amount("gpu") or 0),
+            gpu_type=str(self._given("gpu_type") or ""),
+            cpus=self._amount("cpu"),
+            memory_bytes=int((self._amount("memory") or 0) * limits.MIB),
+            priority=int(self._number("priority", self._given("priority") or 0)),
+            image=str(self._given("image") or ""),
+        )
+
+    @property
+    def executable(self) -> str:
+        return str(self._given("executable") or "")
+
+    @property
+    def ignored(self) -> list[str]:
+        ours = (one for one in self._all if isinstance(one, PoolDecorator))
+        return sorted({name for one in ours for name, value in one.attributes.items() if value} - _HONOURED)
+
+    def runtime_step_cli(self, cli_args: Any, retry_count: int, max_user_code_retries: int, ubf_context: Any) -> None:
+        # After a crash, `@catch` has one more attempt, which runs none of the user's code.
+        cli_args.task.on_pool = (self, cli_args) if retry_count <= max_user_code_retries else None
+
+    def task_pre_step(
+        self,
+        step_name: str,
+        task_datastore: Any,
+        metadata: Any,
+        run_id: str,
+        task_id: str,
+        flow: Any,
+        graph: Any,
+        retry_count: int,
+        max_user_code_retries: int,
+        ubf_context: Any,
+        inputs: Any,
+    ) -> None:
+        from pooldeck.protocol.steps import worker_id
+
+        if ubf_context == UBF_CONTROL and os.environ.get("METAFLOW_RUNTIME_ENVIRONMENT") == RUNTIME_ENVIRONMENT:
+            ranks = range(int(os.environ["MF_PARALLEL_NUM_NODES"]))
+            flow._control_mapper_tasks = [f"{run_id}/{step_name}/{worker_id(task_id, rank)}" for rank in ranks]
+
+
+class KubernetesDecorator(PoolDecorator):
+    """Run this step on a Pooldeck pool. It takes the arguments of Metaflow's own `@kubernetes`."""
+
+    name = backend = "kubernetes"
+    defaults = dict.fromkeys(kubernetes_decorator.KubernetesDecorator.defaults)
+
+
+class BatchDecorator(PoolDecorator):
+    """Run this step on a Pooldeck pool. It takes the arguments of Metaflow's own `@batch`."""
+
+    name, backend = "batch", "aws_batch"
+    defaults = dict.fromkeys(batch_decorator.BatchDecorator.defaults)

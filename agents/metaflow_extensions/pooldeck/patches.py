@@ -1,0 +1,183 @@
+"""Every place where Pooldeck replaces a part of Metaflow. tests/system/test_metaflow_patches.py has a test for each.
+
+Each leaves Metaflow as it is for a run that does not use Pooldeck, as with `--metadata=local --datastore=local`.
+"""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import sys
+import types
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator
+
+from metaflow import runtime
+from metaflow.datastore.content_addressed_store import ContentAddressedStore
+from metaflow.datastore.task_datastore import TaskDataStore
+from metaflow.exception import MetaflowException
+from metaflow.packaging_sys.v1 import MetaflowCodeContentV1
+from metaflow.plugins.cards.card_datastore import CardDatastore
+from metaflow.plugins.cards.card_decorator import CardDecorator
+from metaflow.plugins.pypi.conda_environment import CondaEnvironment
+from metaflow.task import MetaflowTask
+
+from metaflow_extensions.pooldeck.datastore import own_root
+from pooldeck.protocol.steps import BACKEND, CARDS_FOLDER, INLINE_BYTES
+
+if TYPE_CHECKING:
+    from metaflow_extensions.pooldeck.running.flow_process import FlowProcess
+
+Stock = Callable[..., Any]
+PATCHES: list[tuple[type, str, Stock]] = []
+# By their metadata providers, which is all that a task knows of its runtime.
+_processes: dict[Any, FlowProcess] = {}
+
+
+def _replaces(owner: type, name: str) -> Callable[[Stock], Stock]:
+    def register(patch: Stock) -> Stock:
+        PATCHES.append((owner, name, patch))
+        return patch
+
+    return register
+
+
+def apply() -> None:
+    for owner, name, patch in PATCHES:
+        stock = getattr(owner, name)
+
+        def patched(*arguments: Any, _patch: Stock = patch, _stock: Stock = stock, **options: Any) -> Any:
+            return _patch(_stock, *arguments, **options)
+
+        is_bound = isinstance(stock, types.MethodType)
+        setattr(owner, name, staticmethod(patched) if is_bound else functools.wraps(stock)(patched))
+
+
+@_replaces(runtime.NativeRuntime, "__init__")
+def lead_the_run(
+    stock: Stock, self: Any, flow: Any, graph: Any, store: Any, metadata: Any, *more: Any, **options: Any
+) -> None:
+    # Only a flow's own process needs these, and every step would pay for the import.
+    from metaflow_extensions.pooldeck.running import flow_process
+
+    flow_process.prepare(flow, store, metadata, options)
+    stock(self, flow, graph, store, metadata, *more, **options)
+    if getattr(metadata, "led_run", ""):
+        _processes[metadata] = flow_process.FlowProcess(flow, graph, store, metadata, self._package)
+        self._logger = _processes[metadata].recording(self._logger)
+
+
+@_replaces(runtime.NativeRuntime, "execute")
+def report_the_end(stock: Stock, self: Any) -> None:
+    process = _processes.get(self._metadata)
+    if process is None:
+        return stock(self)
+    with process.running(self._params_task.results):
+        return stock(self)
+
+
+@_replaces(runtime.NativeRuntime, "_queue_push")
+def count_queued_tasks(stock: Stock, self: Any, step: str, *more: Any, **options: Any) -> None:
+    before = len(self._run_queue)
+    stock(self, step, *more, **options)
+    if (process := _processes.get(self._metadata)) and len(self._run_queue) > before:
+        process.expect(step)
+
+
+@_replaces(runtime.NativeRuntime, "_killall")
+def stop_steps_on_pools(stock: Stock, self: Any) -> None:
+    if process := _processes.get(self._metadata):
+        process.abort(sys.exc_info()[1])
+    stock(self)
+
+
+@_replaces(runtime.Worker, "_launch")
+def watch_each_step(stock: Stock, self: Any) -> Any:
+    """Metaflow builds the command. What it takes for the step's process is ours, and may stand for a job."""
+    process = _processes.get(self.task.metadata)
+    if process is None:
+        return stock(self)
+    runtime.subprocess = types.SimpleNamespace(PIPE=subprocess.PIPE, Popen=functools.partial(process.launch, self.task))
+    try:
+        return stock(self)
+    finally:
+        runtime.subprocess = subprocess
+
+
+@_replaces(MetaflowTask, "run_step")
+def name_the_failure(stock: Stock, self: Any, *more: Any, **options: Any) -> None:
+    """Metaflow prints its own exceptions, such as a timeout, in a form that no reader of stderr would know."""
+    try:
+        stock(self, *more, **options)
+    except MetaflowException as error:
+        if self.metadata.TYPE == BACKEND:
+            summary = next(iter(str(error).splitlines()), error.headline)
+            print(f"MetaflowException: {summary}", file=sys.stderr)
+        raise
+
+
+@_replaces(ContentAddressedStore, "save_blobs")
+def send_small_values_unasked(stock: Stock, self: Any, blobs: Iterable[Any], *more: Any, **options: Any) -> Any:
+    if self.TYPE != BACKEND:
+        return stock(self, blobs, *more, **options)
+
+    def measured() -> Iterator[Any]:
+        for blob in blobs:
+            self._storage_impl.next_value_is_small = isinstance(blob, bytes) and len(blob) <= INLINE_BYTES
+            yield blob
+
+    try:
+        return stock(self, measured(), *more, **options)
+    finally:
+        self._storage_impl.next_value_is_small = False
+
+
+@_replaces(TaskDataStore, "save_artifacts")
+def add_previews(stock: Stock, self: Any, artifacts: Iterable[tuple[str, Any]], *more: Any, **options: Any) -> None:
+    """Beside each artifact's type and size, with which it is then handed from step to step."""
+
+    def previewed() -> Iterator[tuple[str, Any]]:
+        for name, value in artifacts:
+            yield name, value
+            if not name.startswith("_") and name != "name":
+                from metaflow_extensions.pooldeck.previews import preview
+
+                self._info[name]["preview"] = preview(name, value, self._info[name]["size"] or 0)
+
+    stock(self, previewed() if self.TYPE == BACKEND else artifacts, *more, **options)
+
+
+@_replaces(CardDatastore, "get_storage_root")
+def place_cards(stock: Stock, storage_type: str) -> Any:
+    return f"{own_root()}/{CARDS_FOLDER}" if storage_type == BACKEND else stock(storage_type)
+
+
+@_replaces(CardDecorator, "task_pre_step")
+def make_card_live(stock: Stock, self: Any, *arguments: Any) -> None:
+    stock(self, *arguments)
+    if self._is_runtime_card and self._flow_datastore.TYPE == BACKEND:
+        from metaflow_extensions.pooldeck.live_cards import LiveCard
+
+        flow, graph = arguments[5:7]
+        self.live_card = LiveCard(self, flow, graph, self._flow_datastore.datastore_root)
+
+
+@_replaces(CardDecorator, "task_finished")
+def keep_last_card(stock: Stock, self: Any, step: str, flow: Any, graph: Any, is_task_ok: bool, *more: Any) -> None:
+    if hasattr(self, "live_card"):
+        self.live_card.close(bool(is_task_ok))
+    stock(self, step, flow, graph, is_task_ok, *more)
+
+
+@_replaces(MetaflowCodeContentV1, "_metaflow_extension_files")
+def pack_our_library(stock: Stock, self: Any) -> Iterator[tuple[str, str]]:
+    """This extension needs it in the same version, on a node and in a conda environment."""
+    from metaflow_extensions.pooldeck.running.package import library_files
+
+    yield from stock(self)
+    yield from ((str(path), f"{self._code_dir}/{name}") for path, name in library_files())
+
+
+@_replaces(CondaEnvironment, "validate_environment")
+def keep_conda_packages_local(stock: Stock, self: Any, logger: Any, datastore_type: str) -> None:
+    """Metaflow would copy them to the datastore, for machines that fetch them from a bucket."""
+    stock(self, logger, "local" if datastore_type == BACKEND else datastore_type)

@@ -1,0 +1,72 @@
+"""A short text for an artifact, made where the value is at hand, so that the server need never unpickle it."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from typing import Any
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.steps import PREVIEW_CHARS
+from pooldeck.sdk import secrets
+
+# Above this size, only a value with a shape is trusted to keep its own `repr` short.
+SMALL_BYTES = limits.MIB
+ITEMS = 20
+# Text is cut after masking, with room to spare, so that no half of a secret is left.
+_MASKED_CHARS = 4 * PREVIEW_CHARS
+
+
+class _Previewer(reprlib.Repr):
+    def __init__(self, is_small: bool) -> None:
+        super().__init__()
+        self._is_small = is_small
+        self.maxlevel, self.maxlong = 3, 100
+        self.maxlist = self.maxtuple = self.maxset = self.maxfrozenset = self.maxdeque = self.maxarray = ITEMS
+
+    def repr_str(self, x: str, level: int) -> str:
+        return repr(_cut(secrets.masked(x[:_MASKED_CHARS]), 100))
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return repr(x[:100]) + ("…" if len(x) > 100 else "")
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        if level <= 0 and x:
+            return "{...}"
+        pairs = [
+            f"{self.repr1(key, level - 1)}: {secrets.MASK if _is_secret(key, value) else self.repr1(value, level - 1)}"
+            for key, value in itertools.islice(x.items(), ITEMS)
+        ]
+        return "{" + ", ".join([*pairs, *(["..."] if len(x) > ITEMS else [])]) + "}"
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        shape = getattr(x, "shape", None)
+        has_shape = isinstance(shape, tuple) and len(shape) > 0
+        if has_shape and level < self.maxlevel:
+            return f"<{type(x).__name__} {' × '.join(map(str, shape or ()))}>"
+        if has_shape:
+            return f"{' × '.join(map(str, shape or ()))} {getattr(x, 'dtype', '')}".strip() + f"\n{x!r}"
+        is_cheap = self._is_small or x is None or isinstance(x, (bool, float, complex))
+        return repr(x)[:_MASKED_CHARS] if is_cheap else f"<{type(x).__name__}>"
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    return isinstance(name, str) and isinstance(value, (str, bytes)) and secrets.is_secret_name(name)
+
+
+def _cut(text: str, chars: int) -> str:
+    return text if len(text) <= chars else f"{text[: chars - 1]}…"
+
+
+def preview(name: str, value: Any, size_bytes: int) -> str:
+    """It never raises: a value's own `repr` is the user's code."""
+    secrets.learn_environment()
+    try:
+        if _is_secret(name, value):
+            return secrets.MASK
+        if type(value).__name__ == "IncludedFile":
+            return f"An included file of {value.size:,} bytes"
+        text = value if type(value) is str else _Previewer(size_bytes <= SMALL_BYTES).repr(value)
+        return _cut(secrets.masked(text[:_MASKED_CHARS]), PREVIEW_CHARS)
+    except Exception:
+        return ""

@@ -1,0 +1,158 @@
+"""Metaflow's metadata provider for Pooldeck. It reads as the `service` provider does, and batches its writes."""
+
+from __future__ import annotations
+
+import os
+import threading
+import uuid
+from typing import Any, Iterable
+
+from metaflow.exception import MetaflowTaggingError
+from metaflow.metadata_provider import MetadataProvider
+from metaflow.plugins.metadata_providers.service import ServiceException, ServiceMetadataProvider
+
+from metaflow_extensions.pooldeck import settings
+from metaflow_extensions.pooldeck.link import Link, LinkError, encoded, link_to, quoted
+from pooldeck.protocol import steps
+
+SERVICE_VERSION = "2.5.0"
+RECORDS_AT_ONCE = 1000
+
+
+class Provider(ServiceMetadataProvider):
+    TYPE = steps.BACKEND
+
+    def __init__(self, environment: Any, flow: Any, event_logger: Any, monitor: Any) -> None:
+        MetadataProvider.__init__(self, environment, flow, event_logger, monitor)
+        self.link = link_to(settings.current.project)
+        # What the flow's own process adds to a run that it makes; and the id of that run, once it has.
+        self.leading: dict[str, Any] = {}
+        self.led_run = ""
+        self.task_numbers: dict[str, int] = {}
+        self._is_over = threading.Event()
+
+    @classmethod
+    def default_info(cls) -> str:
+        return link_to(settings.current.project).url
+
+    @classmethod
+    def compute_info(cls, val: str) -> str:
+        """A project's name, or its address. The token goes to its own server only."""
+        server, _, project = val.strip().rstrip("/").rpartition("/metaflow/")
+        if "://" in project or server not in ("", settings.current.url):
+            raise LinkError(f"You are signed in to {settings.current.url}. Run `pooldeck login` for another server.")
+        return link_to(project.lower()).url
+
+    @classmethod
+    def _link(cls) -> Link:
+        return link_to(cls.INFO.rpartition("/")[2])
+
+    @classmethod
+    def _version(cls, monitor: Any) -> str:
+        return SERVICE_VERSION
+
+    @classmethod
+    def _request(cls, monitor: Any, path: str, method: str, data: Any = None, **_: Any) -> tuple[Any, bool]:
+        link = cls._link()
+        link.flush()
+        try:
+            body = None if data is None else encoded(data)
+            return link.request(method, path.lstrip("/"), lambda response: response.json(), data=body), True
+        except LinkError as error:
+            if error.status != 404 or error.code == "no_such_project":
+                raise
+            raise ServiceException(str(error), error.status) from None
+
+    @classmethod
+    def _mutate_user_tags_for_run(
+        cls, flow_id: str, run_id: str, tags_to_add: Any = None, tags_to_remove: Any = None
+    ) -> frozenset[str]:
+        change = {"tags_to_add": list(tags_to_add or []), "tags_to_remove": list(tags_to_remove or [])}
+        try:
+            return frozenset(
+                cls._request(None, f"{quoted('flows', flow_id, 'runs', run_id)}/tag/mutate", "PATCH", change)[0]["tags"]
+            )
+        except (LinkError, ServiceException) as error:
+            raise MetaflowTaggingError(str(error)) from None
+
+    def register_run_id(self, run_id: str, tags: Any = None, sys_tags: Any = None) -> bool:
+        if str(run_id).isdecimal():
+            self.link.enter(self._flow_name, str(run_id))
+            return False
+        return self._new_run(run_id, tags, sys_tags)[1]
+
+    def _new_run(self, run_id: str | None = None, tags: Any = None, sys_tags: Any = None) -> tuple[str, bool]:
+        all_tags = (self.sticky_tags.union(tags or ()), self.sticky_sys_tags.union(sys_tags or ()))
+        new = {**self._run_to_json(run_id, *all_tags), "id": str(uuid.uuid4()), **self.leading}
+        try:
+            run_id, is_new = str(self.link.call(quoted("flows", self._flow_name, "run"), new)["run_number"]), True
+        except LinkError as error:
+            if error.status != 409 or run_id is None:
+                raise
+            is_new = False
+        self.led_run = new["id"] if is_new and self.leading else ""
+        self.link.enter(self._flow_name, run_id)
+        return run_id, is_new
+
+    def _new_task(
+        self,
+        run_id: str,
+        step_name: str,
+        task_id: str | None = None,
+        attempt: int = 0,
+        tags: Any = None,
+        sys_tags: Any = None,
+    ) -> tuple[str, bool]:
+        made = self.link.exchange(new_task=steps.NewTask(step_name, str(uuid.uuid4()), task_id or ""))["task"]
+        self.task_numbers[f"{step_name}/{made['id']}"] = made["number"]
+        self._register_system_metadata(run_id, step_name, made["id"], attempt)
+        return made["id"], made["is_new"]
+
+    def register_metadata(self, run_id: str, step_name: str, task_id: str, metadata: Iterable[Any]) -> None:
+        data = [steps.Datum(one.field, one.value, one.type, sorted(set(one.tags or ()))) for one in metadata]
+        self._note(run_id, steps.TaskNote(step_name, str(task_id), data, is_watched=_is_watched(step_name, task_id)))
+
+    def register_data_artifacts(
+        self, run_id: str, step_name: str, task_id: str, attempt_id: int, artifacts: Iterable[Any]
+    ) -> None:
+        fields = ("name", "attempt_id", "sha", "ds_type", "location", "type", "content_type")
+        described = self._artifacts_to_json(run_id, step_name, task_id, attempt_id, artifacts)
+        records = [steps.ArtifactRecord(*(one[name] for name in fields)) for one in described]
+        for start in range(0, len(records), RECORDS_AT_ONCE):
+            self._note(
+                run_id, steps.TaskNote(step_name, str(task_id), artifacts=records[start : start + RECORDS_AT_ONCE])
+            )
+        # This is the last of a task's writes, and others are about to read them.
+        self.link.flush()
+
+    def _note(self, run_id: str, note: steps.TaskNote) -> None:
+        self.link.note(self._flow_name, str(run_id), note)
+
+    def start_run_heartbeat(self, flow_id: str, run_id: str) -> None:
+        if not self.led_run:
+            self._beat_for(quoted("flows", flow_id, "runs", run_id))
+
+    def start_task_heartbeat(self, flow_id: str, run_id: str, step_name: str, task_id: str) -> None:
+        # The user's code comes next, and may crash the process.
+        self.link.flush()
+        if not _is_watched(step_name, task_id):
+            self._beat_for(quoted("flows", flow_id, "runs", run_id, "steps", step_name, "tasks", task_id))
+
+    def stop_heartbeat(self) -> None:
+        self._is_over.set()
+        self.link.flush()
+
+    def _beat_for(self, route: str) -> None:
+        def beat() -> None:
+            while not self._is_over.wait(2):
+                try:
+                    self.link.call(f"{route}/heartbeat", {})
+                except LinkError:
+                    return
+
+        threading.Thread(target=beat, daemon=True).start()
+
+
+def _is_watched(step_name: str, task_id: object) -> bool:
+    """Not so a task that another has started, as `@parallel` does outside a pool; nor a clone."""
+    return os.environ.get(settings.TASK_VARIABLE) == f"{step_name}/{task_id}"

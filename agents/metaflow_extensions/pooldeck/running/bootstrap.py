@@ -1,0 +1,113 @@
+"""A step's first process on a node: it finds the run's library, and becomes the step. It travels with the run's code.
+
+It needs only the standard library. Its one argument is the path, in the datastore, of what to run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import importlib.util
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+LIBRARY = ".mf_code"
+WORK_DIR = "{work_dir}"
+KEPT_DAYS = 60
+
+
+def _fetch(path: str) -> bytes:
+    url = f"{os.environ['POOLDECK_URL']}/metaflow/{os.environ['POOLDECK_PROJECT']}/files/{quote(path)}"
+    request = urllib.request.Request(url)
+    request.add_unredirected_header("Authorization", f"Bearer {os.environ['POOLDECK_TOKEN']}")
+    is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+    while True:
+        try:
+            with opener.open(request, timeout=120) as response:
+                return response.read()
+        except urllib.error.HTTPError as error:
+            if error.code < 500:
+                sys.exit(
+                    f"PooldeckError: The server would not hand over the step's code ({error.code} {error.reason})."
+                )
+        except (OSError, http.client.HTTPException):
+            pass
+        # The server may be restarting.
+        time.sleep(1)
+
+
+def _unpack(package: bytes, folder: Path) -> None:
+    import tarfile
+
+    with tarfile.open(fileobj=io.BytesIO(package)) as packed:
+        for member in packed:
+            top, *rest = Path(member.name).parts
+            if top == LIBRARY and rest and ".." not in rest:
+                folder.joinpath(*rest).parent.mkdir(parents=True, exist_ok=True)
+                folder.joinpath(*rest).write_bytes((packed.extractfile(member) or io.BytesIO()).read())
+
+
+def _library(spec: dict[str, Any]) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pooldeck", "metaflow")
+    with contextlib.suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+    # Some accounts have no home to write to.
+    library = (cache if os.access(cache, os.W_OK) else Path.cwd()) / f".library-{spec['library_key']}"
+    if not library.is_dir():
+        for old in library.parent.glob(".library-*"):
+            with contextlib.suppress(OSError):
+                if time.time() - old.stat().st_mtime > KEPT_DAYS * 86400:
+                    shutil.rmtree(old)
+        draft = Path(tempfile.mkdtemp(prefix=".library-draft-", dir=library.parent))
+        _unpack(_fetch(spec["package"]), draft)
+        try:
+            draft.rename(library)
+        except OSError:
+            # Another task was quicker.
+            shutil.rmtree(draft)
+    os.utime(library)
+    return library
+
+
+def _environment(spec: dict[str, Any], rank: int) -> dict[str, str]:
+    env = {**os.environ, **spec["env"], **spec["ranks"][rank]["env"]}
+    for name, value in spec["paths"].items():
+        value = value.replace(WORK_DIR, str(Path.cwd()))
+        # Metaflow's notation: a name with a colon is set, and any other is put in front.
+        env[name.rstrip(":")] = value if name.endswith(":") else os.pathsep.join(filter(None, [value, env.get(name)]))
+    if "MF_PARALLEL_NUM_NODES" in env:
+        env["MF_PARALLEL_MAIN_IP"] = env.get("MASTER_ADDR", "127.0.0.1")
+    return env
+
+
+def main() -> None:
+    spec = json.loads(_fetch(sys.argv[1]))
+    if not spec["executable"] and importlib.util.find_spec("requests") is None:
+        sys.exit(
+            f"PooldeckError: Metaflow needs `requests`. On the node, run `{sys.executable} -m pip install requests`."
+        )
+    # A real folder, since Metaflow finds the rest of the package through its `..`.
+    Path(LIBRARY).mkdir()
+    for part in _library(spec).iterdir():
+        Path(LIBRARY, part.name).symlink_to(part)
+    rank = int(os.environ["NODE_RANK"]) if len(spec["ranks"]) > 1 else 0
+    command = [spec["executable"] or sys.executable, *spec["arguments"], *spec["ranks"][rank]["arguments"]]
+    try:
+        os.execvpe(command[0], command, _environment(spec, rank))
+    except OSError as error:
+        sys.exit(f"PooldeckError: Could not start {command[0]}: {error.strerror}. Check the step's `executable`.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""A step on this machine. Threads of the flow's process do for it what a courier does for a script."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import selectors
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from typing import Any, Iterator
+
+from metaflow.exception import METAFLOW_EXIT_DISALLOW_RETRY
+
+from metaflow_extensions.pooldeck import settings
+from metaflow_extensions.pooldeck.running.pipes import StepProcess
+from pooldeck.client import config
+from pooldeck.client.api import Api
+from pooldeck.courier import own_gpus
+from pooldeck.courier.delivery import Delivery, is_deleted
+from pooldeck.courier.parcel import Address, Parcel
+from pooldeck.courier.rounds import HEARTBEAT_SECONDS
+from pooldeck.errors import PooldeckError
+from pooldeck.outbox import OUTBOX_VARIABLE, files, layout
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol import limits
+from pooldeck.protocol.tracking import Opening
+from pooldeck.sdk import secrets
+from pooldeck.sdk.notices import say
+from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor.lines import LineAssembler
+
+ROUND_SECONDS = 0.1
+RETRY_SECONDS = 1.0
+
+
+class _Stream:
+    """Hands the step's output on: to the runtime as it is, and to the run's log as a terminal would show it."""
+
+    def __init__(self, name: str, step: LocalStep, writer: OutboxWriter) -> None:
+        self._name, self._pipe, self._writer = name, step.pipe(name), writer
+        self._assembler, self._unfinished = LineAssembler(), b""
+        self.tail: deque[str] = deque(maxlen=outcome.TAIL_LINES)
+
+    def take(self, data: bytes) -> None:
+        """Empty at the end."""
+        before = self._assembler.open_line
+        lines = self._assembler.feed(data) if data else self._assembler.finish()
+        with contextlib.suppress(OSError):
+            if lines:
+                self.tail.extend(masked := secrets.masked_lines(lines))
+                self._writer.lines(self._name, masked)
+            if self._assembler.open_line != before:
+                self._writer.open_line(self._name, secrets.masked_lines([self._assembler.open_line])[0])
+        *whole, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in whole:
+            self._pipe.write(line + b"\n")
+        if len(self._unfinished) > (limits.MIB if data else 0):
+            self._pipe.write(self._unfinished)
+            self._unfinished = b""
+
+
+class LocalStep(StepProcess):
+    def __init__(self, opening: Opening, command: list[str], env: dict[str, str], api: Api) -> None:
+        super().__init__()
+        self._api, self._origin_us, self._oom_kills = api, layout.now_us(), outcome.oom_kills()
+        self._parcel, self._lock = Parcel.create(config.home(), Address(opening, api.url, self._origin_us))
+        self._writer = OutboxWriter(self._parcel.folder)
+        joining = {OUTBOX_VARIABLE: str(self._parcel.folder), "POOLDECK_RUN_ID": opening.run}
+        pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._process = subprocess.Popen(command, env={**env, **joining, settings.MODE_VARIABLE: settings.ON}, **pipes)
+        self.pid = self._process.pid
+        self.failure = ""
+        self.is_interrupted = self.is_cancelled = False
+        self._is_over = threading.Event()
+        self._delivery: Delivery | None = None
+        self._uploads: threading.Thread | None = None
+        threading.Thread(target=self._follow, daemon=True).start()
+        self.deliverer = threading.Thread(target=self._deliver, daemon=True)
+        self.deliverer.start()
+
+    def kill(self) -> None:
+        self.is_interrupted = True
+        self._process.kill()
+
+    def _follow(self) -> None:
+        streams = {name: _Stream(name, self, self._writer) for name in ("stdout", "stderr")}
+        with self._process as process, selectors.DefaultSelector() as selector:
+            for name, stream in streams.items():
+                selector.register(getattr(process, name), selectors.EVENT_READ, stream)
+            # A process that the step has left behind may hold its pipes for ever.
+            while selector.get_map() and ((ready := selector.select(0.5)) or process.poll() is None):
+                for key, _ in ready:
+                    if data := os.read(key.fd, 64 * 1024):
+                        key.data.take(data)
+                    else:
+                        selector.unregister(key.fileobj)
+            for stream in streams.values():
+                stream.take(b"")
+        self._end(process.returncode, streams["stderr"].tail)
+
+    def _end(self, code: int, stderr: deque[str]) -> None:
+        ended = outcome.describe(
+            code << 8 if code >= 0 else -code,
+            (layout.now_us() - self._origin_us) / 1e6,
+            stopped_for="cancelled" if code and (self.is_interrupted or self.is_cancelled) else "",
+            memory_ran_out=outcome.oom_kills() > self._oom_kills,
+            stderr=stderr,
+            reported_failure="",
+        )
+        self.failure = ended.message
+        self._note("ended", vars(ended))
+        self._is_over.set()
+        self.exit(METAFLOW_EXIT_DISALLOW_RETRY if code and self.is_cancelled else code)
+
+    def _note(self, key: str, content: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.note(key, content)
+
+    def _deliver(self) -> None:
+        is_sampling = False
+        with self._lock, contextlib.closing(self._writer):
+            while True:
+                try:
+                    self._delivery = delivery = Delivery(self._parcel, self._api, say)
+                    sent_at = time.monotonic()
+                    while not self._is_over.wait(ROUND_SECONDS):
+                        sent_at = self._send_news(delivery, sent_at)
+                        # Most steps of a wide foreach are over before a reading would mean anything.
+                        if not is_sampling and layout.now_us() > self._origin_us + 1_000_000:
+                            is_sampling = self._start_sampling()
+                    delivery.send_records()
+                    if self._uploads:
+                        self._uploads.join()
+                    return delivery.conclude()
+                except (PooldeckError, OSError) as error:
+                    if is_deleted(error) and self._is_over.is_set():
+                        return self._parcel.remove()
+                    time.sleep(RETRY_SECONDS)
+
+    def _send_news(self, delivery: Delivery, sent_at: float) -> float:
+        is_due = time.monotonic() - sent_at > HEARTBEAT_SECONDS
+        if delivery.send_records(only_if_news=not is_due):
+            sent_at = time.monotonic()
+        elif is_due:
+            delivery.send_heartbeat()
+            sent_at = time.monotonic()
+        if delivery.receipt.stop and not self.is_cancelled:
+            self.is_cancelled = True
+            self._process.send_signal(signal.SIGTERM)
+        if self._uploads is None and files.waiting(self._parcel.folder):
+            self._uploads = threading.Thread(target=self._send_files, daemon=True)
+            self._uploads.start()
+        return sent_at
+
+    def _send_files(self) -> None:
+        """Beside the records, so that a checkpoint holds up no metric."""
+        while not self._is_over.wait(RETRY_SECONDS / 4):
+            with contextlib.suppress(PooldeckError, OSError):
+                assert self._delivery is not None
+                self._delivery.send_files()
+
+    def _start_sampling(self) -> bool:
+        tree, gpu_tree = (processes.ProcessTree(self._process.pid, adopts=False) for _ in range(2))
+        cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
+        gpus = own_gpus.readings(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
+        sampler.start(
+            [self._while_running(sampler.process_readings(tree, cpu_seconds)), self._while_running(gpus)],
+            self._on_sample,
+        )
+        return True
+
+    def _while_running(self, readings: Iterator[sampler.Readings]) -> Iterator[sampler.Readings]:
+        return itertools.takewhile(lambda _: not self._is_over.is_set(), readings)
+
+    def _on_sample(self, tick: int, readings: sampler.Readings) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.points(layout.READINGS, tick, list(readings), list(readings.values()))

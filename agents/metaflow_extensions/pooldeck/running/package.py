@@ -1,0 +1,61 @@
+"""A run's code on its way to nodes.
+
+Metaflow's package holds the user's files and a library, which is mostly Metaflow. The first part becomes the run's
+code, which agents unpack for each task. The library is kept on the node, or each task would compile it anew.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import tarfile
+import zipfile
+from pathlib import Path
+from typing import Any, Iterator, NamedTuple
+
+import requests
+
+import pooldeck
+from metaflow_extensions.pooldeck.link import Link, quoted
+from metaflow_extensions.pooldeck.running import bootstrap
+from pooldeck.protocol.task_side import is_task_side
+
+BOOTSTRAP_NAME = ".pooldeck-step.py"
+
+
+class Uploaded(NamedTuple):
+    code_sha256: str
+    library_key: str
+    url: str
+    sha1: str
+
+
+def library_files() -> Iterator[tuple[Path, str]]:
+    home = Path(pooldeck.__file__).parent
+    named = ((path, path.relative_to(home.parent).as_posix()) for path in sorted(home.rglob("*.py")))
+    return ((path, name) for path, name in named if is_task_side(name))
+
+
+def upload(package: Any, flow_datastore: Any, link: Link) -> Uploaded:
+    ((url, sha1),) = flow_datastore.save_data([package.blob], len_hint=1)
+    library, code = hashlib.sha256(), io.BytesIO()
+    with tarfile.open(fileobj=io.BytesIO(package.blob)) as packed, zipfile.ZipFile(code, "w") as archive:
+        _add(archive, BOOTSTRAP_NAME, Path(bootstrap.__file__).read_bytes(), 0o644)
+        for member in packed:
+            content = (packed.extractfile(member) or io.BytesIO()).read()
+            if member.name.startswith(f"{bootstrap.LIBRARY}/"):
+                library.update(f"{member.name}\0{len(content)}\0".encode(errors="replace") + content)
+            else:
+                _add(archive, member.name, content, member.mode)
+    sha256 = hashlib.sha256(code.getvalue()).hexdigest()
+    link.request(
+        "PUT", f"/api/v1/{quoted('projects', link.project, 'code', sha256)}/", requests.Response.json, data=code
+    )
+    return Uploaded(sha256, library.hexdigest()[:32], url, sha1)
+
+
+def _add(archive: zipfile.ZipFile, name: str, content: bytes, mode: int) -> None:
+    # Without a date, so that unchanged code is stored once.
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = mode << 16
+    archive.writestr(entry, content, zipfile.ZIP_DEFLATED)

@@ -1,0 +1,103 @@
+"""Whether Metaflow reports to Pooldeck. This runs in the middle of every `import metaflow`, and never raises."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import Any, NamedTuple
+
+from metaflow import metaflow_config_funcs
+from metaflow.version import metaflow_version
+
+MODE_VARIABLE = "POOLDECK_METAFLOW"
+ON, METADATA, OFF = "on", "metadata", "off"
+# Set in a step's process, to the id of the task whose start and end are reported for it.
+TASK_VARIABLE = "POOLDECK_METAFLOW_TASK"
+# pyproject.toml has the same range.
+OLDEST, TOO_NEW = (2, 19, 41), (2, 20)
+
+_BACKENDS = ("DEFAULT_METADATA", "DEFAULT_DATASTORE", "METADATA", "DATASTORE")
+_PLACES = ("SERVICE_URL", *(f"DATASTORE_SYSROOT_{kind}" for kind in ("S3", "AZURE", "GS", "LOCAL")))
+
+
+class Settings(NamedTuple):
+    mode: str = OFF
+    url: str = ""
+    token: str = ""
+    project: str = ""
+
+
+def _configured(name: str) -> Any:
+    places = (os.environ, metaflow_config_funcs.METAFLOW_LOCAL_CONFIG, metaflow_config_funcs.METAFLOW_CONFIG)
+    return next((place[f"METAFLOW_{name}"] for place in places if place and f"METAFLOW_{name}" in place), None)
+
+
+def _is_set_up_for_something_else() -> bool:
+    return any(_configured(name) not in (None, "pooldeck") for name in _BACKENDS) or any(map(_configured, _PLACES))
+
+
+def _say(text: str) -> None:
+    print(f"pooldeck: {text}", file=sys.stderr)
+
+
+def _decide() -> Settings:
+    mode = os.environ.get(MODE_VARIABLE, "").strip().lower()
+    if mode not in ("", ON, METADATA, OFF):
+        _say(f"{MODE_VARIABLE} is {ON}, {METADATA} or {OFF}, not {mode!r}. Metaflow runs without Pooldeck.")
+        return Settings()
+    if mode == OFF or (not mode and _is_set_up_for_something_else()):
+        return Settings()
+    try:
+        from pooldeck.client.config import current_sign_in
+
+        sign_in = current_sign_in()
+    except ImportError:
+        # Metaflow has packed this extension for a machine that has no part in Pooldeck.
+        return Settings()
+    except Exception as error:
+        _say(f"{error} Metaflow runs without Pooldeck.")
+        return Settings()
+    if not (sign_in.url and sign_in.token):
+        return Settings()
+    if mode != METADATA and not OLDEST <= tuple(map(int, re.findall(r"\d+", metaflow_version)[:3])) < TOO_NEW:
+        mode, wanted = METADATA, f"metaflow>={'.'.join(map(str, OLDEST))},<{'.'.join(map(str, TOO_NEW))}"
+        _say(
+            f"Metaflow {metaflow_version} is untested, so its runs are listed without logs, cards or pools. "
+            f'Run `pip install "{wanted}"`, or set {MODE_VARIABLE}={METADATA} to accept that.'
+        )
+    project = (os.environ.get("POOLDECK_PROJECT") or "default").strip().lower()
+    return Settings(mode or ON, sign_in.url, sign_in.token, project)
+
+
+current = _decide()
+
+
+def _stand_in_user() -> str | None:
+    """Metaflow refuses root, as whom containers run; and a task's Unix account says nothing of who submitted it."""
+    has_name = any(os.environ.get(name, "") not in ("", "root") for name in ("SUDO_USER", "USERNAME", "USER"))
+    if _configured("USER") or (has_name and "POOLDECK_ATTEMPT_ID" not in os.environ):
+        return None
+    from pooldeck.client.api import Api
+    from pooldeck.client.config import SignIn
+    from pooldeck.errors import PooldeckError
+
+    try:
+        name = Api(SignIn(current.url, current.token), timeout_seconds=5).get("me/")["username"]
+    except PooldeckError:
+        # The run's first request will say what is wrong.
+        return "pooldeck"
+    # So that steps need not ask again.
+    return os.environ.setdefault("METAFLOW_USER", "admin" if name == "root" else name)
+
+
+def for_metaflow() -> dict[str, Any]:
+    """What replaces Metaflow's own settings."""
+    if current.mode == OFF:
+        return {}
+    common = {"UI_URL": f"{current.url}/flows", **({"USER": user} if (user := _stand_in_user()) else {})}
+    if current.mode == ON:
+        return {**common, "DEFAULT_METADATA": "pooldeck", "DEFAULT_DATASTORE": "pooldeck"}
+    url = f"{current.url}/metaflow/{current.project}/"
+    service = {"SERVICE_URL": url, "SERVICE_INTERNAL_URL": url, "SERVICE_HEADERS": {"x-api-key": current.token}}
+    return {**common, **service, "DEFAULT_METADATA": "service"}

@@ -1,0 +1,43 @@
+"""Our extension's routes for steps on pools. docs/protocol.md describes them."""
+
+from functools import partial
+from typing import Any
+
+from django.utils import timezone
+
+from pooldeck.protocol import steps
+from pooldeck_server import writer
+from pooldeck_server.backends import step_news
+from pooldeck_server.errors import Refused
+from pooldeck_server.metaflow_service.base import Call, route
+from pooldeck_server.scheduling import steps as scheduling
+from pooldeck_server.telemetry.log_blocks import line_count
+
+
+@route("POST")
+def routes(call: Call) -> Any:
+    """Before a run starts, so that its last step is not refused after a day."""
+    requests = call.body(list[steps.StepRequest])
+    if len(requests) > steps.STEPS:
+        raise Refused(f"A run has up to {steps.STEPS:,} steps.")
+    chosen = [scheduling.route(call.caller, call.project, request) for request in requests]
+    return [{"pool": one.pool.name, "notices": one.notices} for one in chosen]
+
+
+@route("POST")
+def jobs(call: Call, flow: str, run: str) -> Any:
+    found, new = call.run(flow, run), call.body(steps.StepJob)
+    log_cursor = line_count(found.pk)
+    chosen, ranks = writer.run(partial(scheduling.submit, call.caller, found, new, timezone.now()))
+    tasks = [{"number": task.pk, "name": task.name} for task in ranks]
+    return {"pool": chosen.pool.name, "notices": chosen.notices, "tasks": tasks, "cursor": log_cursor}
+
+
+@route("POST")
+def watch(call: Call, flow: str, run: str) -> Any:
+    found, asked = call.run(flow, run), call.body(steps.Watch)
+    if len(asked.tasks) + len(asked.stop) > steps.STEPS:
+        raise Refused(f"Ask after up to {steps.STEPS:,} tasks at once.")
+    if asked.stop:
+        writer.run(partial(step_news.stop, call.caller, found, asked.stop, timezone.now()))
+    return step_news.gather(found, asked)

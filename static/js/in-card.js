@@ -1,0 +1,23 @@
+// Runs inside a Metaflow card's sandbox: hands it the updates that step-card.js sends, and reports its height.
+
+(() => {
+  if (parent === window) return;
+  document.documentElement.classList.add("in-pooldeck");
+
+  // Python writes NaN and Infinity into its JSON.
+  const parse = (text) => JSON.parse(text.replace(/"(?:[^"\\]|\\.)*"|(NaN|-?Infinity)/g, (all, word) => (word ? "null" : all)));
+
+  addEventListener("message", ({ source, data }) => {
+    if (source !== parent) return;
+    const update = parse(data);
+    const isOutdated = window.METAFLOW_RELOAD_TOKEN === "final" && update.reload_token !== "final";
+    if (!isOutdated) window.metaflow_card_update?.(update.data);
+  });
+
+  // Not on a frame: a browser draws none for a page that it does not show.
+  const report = (isNew) => parent.postMessage({ height: Math.ceil(document.documentElement.getBoundingClientRect().height), isNew }, "*");
+  addEventListener("load", () => {
+    report(true);
+    new ResizeObserver(() => report(false)).observe(document.documentElement);
+  });
+})();
