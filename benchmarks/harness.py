@@ -36,6 +36,14 @@ def p95(values: Sequence[float]) -> float:
     return statistics.quantiles(values, n=20, method="inclusive")[-1]
 
 
+def delays_ms(sent: Sequence[float], seen: Sequence[Sequence[float]]) -> list[float]:
+    """For the values 1, 2, … One that a newer value replaced before it was drawn counts until that one was."""
+    return [
+        1000 * (next(at for shown, at in seen if shown and shown >= value) - sent_at)
+        for value, sent_at in enumerate(sent, start=1)
+    ]
+
+
 def median_ms(request: Callable[[], object], times: int = 9) -> float:
     spans = []
     for _ in range(times):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.harness import Result, p95, running_site
+from benchmarks.harness import Result, delays_ms, p95, running_site
 from tests.support import chromium
 
 VALUES = 300
@@ -46,10 +46,6 @@ def measure() -> Iterator[Result]:
         (folder / "go").touch()
         page.locator("live-card.is-completed").wait_for(timeout=600_000)
         seen, sent = page.evaluate("seen"), json.loads((folder / "sent.json").read_text())
-    # A value that a newer one replaced before it was drawn counts until that one was.
-    delays = [
-        1000 * (next(at for shown, at in seen if shown and shown >= value) - sent_at)
-        for value, sent_at in enumerate(sent, start=1)
-    ]
+    delays = delays_ms(sent, seen)
     detail = f"median {statistics.median(delays):.0f} ms, slowest {max(delays):.0f} ms, {VALUES} values"
     yield Result("Report to page, p95", p95(delays), " ms", 150, detail)

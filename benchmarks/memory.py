@@ -1,9 +1,9 @@
 """Resident memory at rest, after the server has been used."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
-import httpx
 import psutil
 
 from benchmarks.harness import Result, running_site
@@ -14,8 +14,8 @@ PAGES = ("", "runs/", "runs/1/", "runs/1/tasks/1/", "flows/", "compute/pools/", 
 def measure() -> Iterator[Result]:
     with running_site(with_gpus=True) as site:
         site.cli("benchmark", "--dim", 512, "--seconds", 5).check_returncode()
-        with httpx.Client(base_url=site.url, follow_redirects=True, trust_env=False) as browser:
-            for address in (site.post("sign-in-links/")["url"], *PAGES):
+        with contextlib.closing(site.browser()) as browser:
+            for address in PAGES:
                 browser.get(address).raise_for_status()
         gpus = int(site.get("pools/local/")["has_gpus"])
         site.wait_for(site.submit("import time; time.sleep(600)", gpus=gpus), "running")

@@ -83,7 +83,8 @@ function positions({ step, time, origin }, axis) {
 }
 
 function lineOf(series, axis) {
-  return { ...series, x: positions(series, axis), last: series.last.map(Number) };
+  // The tasks of a sweep are drawn as runs are.
+  return { ...series, run: series.run ?? series.task, x: positions(series, axis), last: series.last.map(Number) };
 }
 
 class LiveCharts extends HTMLElement {

@@ -17,7 +17,7 @@ from pooldeck.protocol.messages import GpuInfo, Hello, Status
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project
-from pooldeck_server.backends import agents, liveness
+from pooldeck_server.backends import agents, flows, liveness
 from pooldeck_server.pools import actions as pools
 from pooldeck_server.runs import actions as runs
 from pooldeck_server.runs.models import Run
@@ -117,6 +117,7 @@ class Cluster:
         liveness.mark_silent_nodes(self.now, self.listening_since)
         liveness.give_up_on_silent_nodes(self.now, self.listening_since)
         liveness.mark_silent_scripts(self.now, self.listening_since)
+        flows.tidy(self.now, self.listening_since)
         dispatch(self.now)
 
     def get(self, path, **query):

@@ -16,6 +16,7 @@ import httpx
 import psutil
 
 FINAL_STATES = ("completed", "failed", "cancelled")
+OWN_PREFIXES = ("POOLDECK_", "DJANGO_", "METAFLOW_", "XDG_CACHE_HOME")
 POOLDECK = [sys.executable, "-P", "-m", "pooldeck"]
 
 
@@ -49,7 +50,7 @@ class Site:
         self.outputs = {}
 
     def env(self, **changes):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("POOLDECK_", "DJANGO_"))}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(OWN_PREFIXES)}
         # No real GPU joins in and no browser opens, whatever machine this is.
         own = {"POOLDECK_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": "", "BROWSER": "true", **self.settings}
         return {name: str(value) for name, value in (inherited | own | changes).items() if value is not None}
@@ -94,6 +95,12 @@ class Site:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         limits = httpx.Limits(keepalive_expiry=2)
         return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, limits=limits, timeout=60, trust_env=False)
+
+    def browser(self):
+        """For pages, signed in as the admin."""
+        client = httpx.Client(base_url=self.url, follow_redirects=True, timeout=60, trust_env=False)
+        client.get(self.post("sign-in-links/")["url"]).raise_for_status()
+        return client
 
     def start_agent(self, *flags, pool="lab", name="node-1", **env):
         command = [*POOLDECK, "agent", "--pool", pool, "--name", name, *flags]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Facts
 
 # Metaflow's name for our metadata provider and datastore, and the scheme of the latter's addresses.
 BACKEND = "pooldeck"
@@ -26,7 +27,7 @@ class FileWrite:
     path: str
     # In base64.
     content: str
-    meta: Optional[Dict[str, Any]] = None
+    meta: Optional[Facts] = None
     overwrite: bool = False
 
 

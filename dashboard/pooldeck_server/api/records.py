@@ -40,7 +40,18 @@ def compared_series(request: Request) -> Response:
     """One metric of up to 100 runs, leaving out those that lack it."""
     query = shapes.ComparedSeriesRange.read(request.query_params)
     streams = Stream.objects.filter(attempt__run__in=comparison.numbers_of(caller_of(request), [query.pop("runs")]))
-    return Response({"results": series.read_by_run(streams, series.Query(**query))})
+    by_run = series.read_by("run_id", streams, series.Query(**query))
+    return Response({"results": [{"run": number, **one} for number, one in by_run.items()]})
+
+
+@extend_schema(parameters=[RUN_ID, shapes.TaskSeriesRange], responses=shapes.TaskSeriesSerializer)
+@api_view(["GET"])
+def task_series(request: Request, id: str) -> Response:
+    """One metric for each of the first 100 tasks that have metrics, as in a sweep."""
+    run, query = bare_run(caller_of(request), id), shapes.TaskSeriesRange.read(request.query_params)
+    numbers = dict(selectors.tasks_with_metrics(run)[: selectors.CHARTED_TASKS].values_list("name", "pk"))
+    by_task = series.read_by("task", Stream.objects.filter(attempt__task__in=numbers.values()), series.Query(**query))
+    return Response({"results": [{"task": numbers[name], **one} for name, one in by_task.items()]})
 
 
 @extend_schema(parameters=[RUN_ID, shapes.PointChoice], responses={(200, "text/csv"): OpenApiTypes.STR})

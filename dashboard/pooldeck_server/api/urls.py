@@ -36,6 +36,7 @@ urlpatterns = [
     path("attempts/<uuid:id>/batches/", scripts.batches),
     path("attempts/", scripts.attempts),
     path("runs/<id>/series/", records.run_series, name="run-series"),
+    path("runs/<id>/series/tasks/", records.task_series, name="task-series"),
     path("runs/<id>/points/", records.points, name="run-points"),
     path("runs/<id>/logs/", records.log_page, name="run-logs"),
     path("runs/<id>/logs/download/", records.log_download, name="run-log-download"),

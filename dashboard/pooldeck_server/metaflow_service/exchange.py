@@ -13,7 +13,8 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from pooldeck.protocol import steps
-from pooldeck.protocol.records import parse_object
+from pooldeck.protocol.batch import Facts
+from pooldeck.protocol.records import load, parse_object
 from pooldeck_server import writer
 from pooldeck_server.errors import Refused
 from pooldeck_server.metaflow_service.base import Call, route
@@ -106,7 +107,7 @@ def _upload(call: Call, path: str) -> Any:
     )
     files.check_size(place, content.seek(0, io.SEEK_END))
     content.seek(0)
-    meta = parse_object(query["meta"]) if query.get("meta") else None
+    meta = load(Facts, parse_object(query["meta"])) if query.get("meta") else None
     files.check(place, content, meta)
     sha256 = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
     content.seek(0)

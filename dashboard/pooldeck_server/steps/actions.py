@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Optional
 from uuid import UUID, uuid4
 
 from pooldeck.protocol import limits, steps
@@ -32,7 +33,7 @@ class NewFlowRun:
     """Metaflow's own client sends the first four."""
 
     run_number: str = ""
-    user_name: str = ""
+    user_name: Optional[str] = None  # noqa: UP045 (the form that `records.load` reads)
     tags: list[str] = dataclasses.field(default_factory=list)
     system_tags: list[str] = dataclasses.field(default_factory=list)
     id: str = ""
@@ -88,7 +89,7 @@ def add_run(caller: Caller, project: Project, flow_name: str, new: NewFlowRun, n
         flow=flow,
         leader=run.tasks.create(name=LEADER_NAME, is_leader=True, created_at=now),
         name=name,
-        user_name=new.user_name[:NAME_CHARS],
+        user_name=(new.user_name or "")[:NAME_CHARS],
         system_tags=sorted(set(new.system_tags)),
         resumes_id=origin.pk if origin else None,
         reports_exit=new.reports_exit,

@@ -3,16 +3,18 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.database import rows, rows_among
 from pooldeck_server.errors import NotFound
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import selectors as runs
-from pooldeck_server.runs.models import Attempt, Run
-from pooldeck_server.telemetry.models import MetricSummary, Stream
+from pooldeck_server.runs.models import Attempt, Run, Task
+from pooldeck_server.telemetry.models import Kind, MetricSummary, Series, Stream
 from pooldeck_server.telemetry.samples import json_number
+
+CHARTED_TASKS = 100
 
 Summary = dict[str, Any]
 _SUMMARIES = "SELECT run_id, name, last, min, max, mean, count FROM telemetry_metricsummary"
@@ -61,3 +63,8 @@ def leading_metrics(run_ids: Collection[int]) -> list[str]:
     """Those that the runs logged first, the most widespread first."""
     shown = Stream.objects.filter(attempt__run__in=run_ids).order_by("pk").values_list("card_metrics", flat=True)
     return [name for name, _ in Counter(name for metrics in shown for name, _ in metrics).most_common()]
+
+
+def tasks_with_metrics(run: Run) -> QuerySet[Task]:
+    metrics = Series.objects.filter(stream__attempt__task=OuterRef("pk"), kind=Kind.METRIC)
+    return run.tasks.filter(Exists(metrics)).order_by("pk")

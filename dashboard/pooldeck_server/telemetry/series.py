@@ -45,13 +45,13 @@ def read(streams: QuerySet[Stream], query: Query) -> dict[str, Any]:
 
 
 @consistent_read()
-def read_by_run(streams: QuerySet[Stream], query: Query) -> list[dict[str, Any]]:
-    """As `read`, for each run that has the name."""
-    by_run = defaultdict(list)
+def read_by(owner_field: str, streams: QuerySet[Stream], query: Query) -> dict[Any, dict[str, Any]]:
+    """As `read`, for each `run_id` or `task` that has the name."""
+    groups = defaultdict(list)
     for source in sources.find(streams, query.kind, [query.name]):
-        by_run[source.owner.run_id].append(source)
-    least_rows = min(query.buckets, max(_LEAST_ROWS, _SHARED_ROWS // (len(by_run) or 1)))
-    return [{"run": run_id, **_reduced(found, query, least_rows)} for run_id, found in by_run.items()]
+        groups[getattr(source.owner, owner_field)].append(source)
+    least_rows = min(query.buckets, max(_LEAST_ROWS, _SHARED_ROWS // (len(groups) or 1)))
+    return {key: _reduced(found, query, least_rows) for key, found in groups.items()}
 
 
 def _reduced(found: list[Source], query: Query, least_rows: int) -> dict[str, Any]:

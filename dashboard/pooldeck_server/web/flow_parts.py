@@ -8,6 +8,7 @@ from django.http import HttpRequest
 from pooldeck_server.runs.models import Run, State, Task
 from pooldeck_server.steps import reading
 from pooldeck_server.steps.models import StepTask
+from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.web import flow_graph
 from pooldeck_server.web.charts import natural_order
 
@@ -32,6 +33,15 @@ def overview(request: HttpRequest, run: Run, tasks: QuerySet[Task]) -> tuple[Que
     end = ends.select_related("step").last()
     context = {"graph": graph, "step": step, "is_selection": is_wide and not step, "end_task": end}
     return tasks, context | (artifacts(run, end) if end else {})
+
+
+def chart_lines(run: Run) -> dict[str, Any]:
+    """A flow's tasks are trials or stages, so each gets a line of its own where ranks would be merged."""
+    if run.kind != Run.Kind.METAFLOW or not run.metric_count:
+        return {}
+    tasks = list(telemetry.tasks_with_metrics(run).select_related("step_task")[: telemetry.CHARTED_TASKS + 1])
+    charted = tasks[: telemetry.CHARTED_TASKS]
+    return {"charted_tasks": charted, "has_more_tasks": len(tasks) > len(charted)} if len(tasks) > 1 else {}
 
 
 def artifacts(run: Run, task: StepTask, attempt_index: int | None = None) -> dict[str, Any]:

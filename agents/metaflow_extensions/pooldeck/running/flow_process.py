@@ -35,7 +35,8 @@ def prepare(flow: Any, datastore: Any, metadata: Any, options: dict[str, Any]) -
     """Before the run is made, so that one which could not finish is never begun."""
     if options.get("skip_decorator_hooks"):
         return
-    remote = [next((one for one in step.decorators if isinstance(one, PoolDecorator)), None) for step in flow]
+    in_order = [getattr(flow, name) for name in flow._graph.sorted_nodes]
+    remote = [next((one for one in step.decorators if isinstance(one, PoolDecorator)), None) for step in in_order]
     decorators = [one for one in remote if one]
     if datastore.TYPE == steps.BACKEND and metadata.TYPE != steps.BACKEND:
         raise PoolError("Pooldeck's datastore needs its metadata too. Add --datastore=local, or leave out --metadata.")

@@ -57,9 +57,9 @@ class PoolStep(StepProcess):
     def relay(self, line: dict[str, Any]) -> None:
         text = line["text"] if line["task"] == self.names[0] else f"[{line['task']}] {line['text']}"
         moment = datetime.fromtimestamp(line["time"], timezone.utc).replace(tzinfo=None)
-        self.pipe(line["stream"]).write(
-            mflog.set_should_persist(mflog.decorate(TASK_LOG_SOURCE, text, now=moment)) + b"\n"
-        )
+        # Metaflow sorts the lines of one millisecond by their ids.
+        decorated = mflog.decorate(TASK_LOG_SOURCE, text, now=moment, lineid=b"%016d" % line["line"])
+        self.pipe(line["stream"]).write(mflog.set_should_persist(decorated) + b"\n")
 
     def announce(self, news: dict[str, Any]) -> None:
         place = (

@@ -49,9 +49,12 @@ class RunSeriesRange(SeriesRange, Source):
     kind = serializers.ChoiceField(Kind.choices, default=Kind.METRIC)
 
 
-class ComparedSeriesRange(SeriesRange):
-    runs = serializers.CharField(max_length=5000, help_text="Their numbers or ids, with commas between.")
+class TaskSeriesRange(SeriesRange):
     buckets = serializers.IntegerField(default=200, min_value=1, max_value=2000)
+
+
+class ComparedSeriesRange(TaskSeriesRange):
+    runs = serializers.CharField(max_length=5000, help_text="Their numbers or ids, with commas between.")
 
 
 class PointChoice(Source):
@@ -86,6 +89,14 @@ class RunsSeriesSerializer(SeriesSerializer):
 
 class ComparedSeriesSerializer(serializers.Serializer):
     results = RunsSeriesSerializer(many=True)
+
+
+class OneTasksSeriesSerializer(SeriesSerializer):
+    task = serializers.IntegerField(help_text="Its number.")
+
+
+class TaskSeriesSerializer(serializers.Serializer):
+    results = OneTasksSeriesSerializer(many=True)
 
 
 class LogChoice(Source):

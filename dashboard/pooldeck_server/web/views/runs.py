@@ -77,6 +77,7 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
         "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
         "charts": [] if found.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
         "chart_topic": _chart_topic(found),
+        **flow_parts.chart_lines(found),
         "params": params[:PARAM_ROWS],
         "param_count": len(params),
         "provenance": found.provenances.last(),
@@ -92,6 +93,7 @@ def chart_page(request: HttpRequest, run: str) -> HttpResponse:
     first = tasks.first()
     context |= charts.chart_groups(request, telemetry.metric_names([found.pk])) | {
         "chart_topic": _chart_topic(found),
+        **flow_parts.chart_lines(found),
         "task": first,
         "task_count": tasks.count(),
         "reading_charts": _readings_of(first and first.latest_attempt),
