@@ -17,6 +17,8 @@
   // Not on a frame: a browser draws none for a page that it does not show.
   const report = (isNew) => parent.postMessage({ height: Math.ceil(document.documentElement.getBoundingClientRect().height), isNew }, "*");
   addEventListener("load", () => {
+    // Charts measure their room anew, now that our styles apply.
+    dispatchEvent(new Event("resize"));
     report(true);
     new ResizeObserver(() => report(false)).observe(document.documentElement);
   });

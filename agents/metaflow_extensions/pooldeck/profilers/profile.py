@@ -21,6 +21,13 @@ CHART_POINTS = 200
 # A driver call can hang, and the step must end all the same.
 PATIENCE_SECONDS = 5
 _GB = 1024**3
+_AXIS = {"domain": False, "ticks": False, "labelColor": "#5d6575", "titleColor": "#5d6575", "titleFontWeight": 400}
+_LOOK = {
+    "view": {"stroke": None},
+    "axis": {**_AXIS, "labelPadding": 6},
+    "axisX": {"grid": False, "tickCount": 5},
+    "axisY": {"gridColor": "#e4e7ec", "minExtent": 28},
+}
 
 
 class Profile:
@@ -123,6 +130,7 @@ class _Card:
         )
         return {
             "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
+            "config": _LOOK,
             "width": "container",
             "height": 90,
             "data": {"values": points},
