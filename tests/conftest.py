@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.packages import Packages
 from tests.support.site import Site
 
 # Tests that were started with `&` would hand SIGINT down ignored to the programs that they interrupt.
@@ -87,3 +88,10 @@ def tracker(tmp_path_factory, migrated_database):
         yield site.start_server()
     finally:
         closed_cleanly(site)
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    served = Packages(tmp_path_factory.mktemp("packages")).stock()
+    yield served
+    served.close()

@@ -9,6 +9,7 @@ from django.db import transaction
 
 RUNS = "runs"
 POOLS = "pools"
+ENVIRONMENTS = "environments"
 # Someone lost a right, so open sockets check theirs again.
 ACCESS = "access"
 

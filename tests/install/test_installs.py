@@ -68,18 +68,15 @@ def test_the_demo_script_sets_up_and_reuses_the_torch_that_is_there(checkout, el
     assert not list(checkout.glob(".venv/lib/*/site-packages/torch"))
 
 
-def test_a_built_wheel_runs_outside_the_checkout_and_names_a_missing_torch(checkout, elsewhere, tmp_path):
+def test_a_built_wheel_runs_outside_the_checkout_and_its_benchmark_fetches_a_torch(checkout, elsewhere, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout, stdout=subprocess.DEVNULL)
     shutil.rmtree(checkout)
     pooldeck = install(tmp_path / "venv", *tmp_path.glob("dist/*.whl"))
     assert not [name for name in ("agents", "dashboard", "tests") if list(tmp_path.glob(f"venv/lib/*/*/{name}"))]
 
-    refused = elsewhere.spawn([pooldeck, "demo"])
-    assert (refused.wait(), elsewhere.output(refused).count("\n")) == (1, 1)
-    assert "pooldeck install-torch" in elsewhere.output(refused)
-    installing = elsewhere.spawn([pooldeck, "install-torch"], POOLDECK_TORCH="torch==2.13.0")
-    assert installing.wait() == 0
-    assert elsewhere.output(installing).startswith("Installing torch==2.13.0")
+    planned = elsewhere.spawn([pooldeck, "install-torch", "--dry-run"], POOLDECK_TORCH="torch==2.13.0")
+    assert planned.wait() == 0 and elsewhere.output(planned).startswith("Would install torch==2.13.0")
+    elsewhere.settings["POOLDECK_TORCH"] = "torch==2.13.0"
     assert_the_demo_works(elsewhere, pooldeck, "demo")
 
 

@@ -19,6 +19,7 @@ def wait_for(name):
         time.sleep(0.05)
 
 
+{decorators}
 class {name}(FlowSpec):
 """
 END = """
@@ -31,12 +32,12 @@ END = """
 class UserFlow:
     """`steps` is the body of its class. An `end` that does nothing is added if there is none."""
 
-    def __init__(self, site, steps, name="TestFlow"):
+    def __init__(self, site, steps, name="TestFlow", decorators=""):
         self.site, self.name = site, name
         self.folder = site.folder / f"flow-{len(list(site.folder.glob('flow-*')))}"
         self.folder.mkdir()
         body = textwrap.indent(textwrap.dedent(steps), "    ") + ("" if "def end(" in steps else END)
-        head = HEAD.format(folder=str(self.folder), name=name)
+        head = HEAD.format(folder=str(self.folder), name=name, decorators=decorators)
         (self.folder / "flow.py").write_text(f'{head}{body}\n\nif __name__ == "__main__":\n    {name}()\n')
 
     def _spawn(self, arguments, env):

@@ -52,7 +52,8 @@ class Site:
     def env(self, **changes):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(OWN_PREFIXES)}
         # No real GPU joins in and no browser opens, whatever machine this is.
-        own = {"POOLDECK_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": "", "BROWSER": "true", **self.settings}
+        own = {"POOLDECK_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": "", "BROWSER": "true"}
+        own |= {"POOLDECK_CONTAINER_ENGINE": "none", **self.settings}
         return {name: str(value) for name, value in (inherited | own | changes).items() if value is not None}
 
     def spawn(self, command, *, cwd=None, **env):

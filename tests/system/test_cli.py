@@ -131,14 +131,11 @@ def test_a_taken_port_and_an_absent_server_get_one_clear_line(tmp_path):
     assert "not a number" in one_line(site.cli("up", "--port", 0, POOLDECK_LOST_AFTER_SECONDS="soon"))
 
 
-def test_a_missing_torch_gets_one_clear_line(site):
+def test_a_torch_that_cannot_be_fetched_says_why(site, packages):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", site.folder / "bare"], check=True)
-    site.start_agent("--python", site.folder / "bare/bin/python")
+    site.start_agent("--python", site.folder / "bare/bin/python", POOLDECK_TORCH="torch==0.1", **packages.env)
     result = site.cli("benchmark")
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith("Run 1 failed: torch is not installed")
-    assert "pooldeck install-torch" in result.stderr
-    assert len(site.lines(1)) == 1
+    assert result.returncode == 1 and "Run 1 failed: These packages" in result.stderr and "torch==0.1" in result.stderr
 
 
 def test_the_demo_starts_from_nothing_and_opens_the_live_card_signed_in(tmp_path):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from pooldeck.cli import torch_setup
+from pooldeck.envs import torch_setup
 from pooldeck.errors import PooldeckError
 from pooldeck.gpus.nvml import Survey
 

@@ -13,6 +13,7 @@ from metaflow.plugins.kubernetes import kubernetes_decorator
 from metaflow.unbounded_foreach import UBF_CONTROL
 
 from metaflow_extensions.pooldeck import settings
+from metaflow_extensions.pooldeck.environments.kinds import Anaconda
 
 if TYPE_CHECKING:
     from pooldeck.protocol.steps import StepRequest
@@ -50,8 +51,8 @@ class PoolDecorator(StepDecorator):
     def step_init(
         self, flow: Any, graph: Any, step_name: str, decorators: Any, environment: Any, flow_datastore: Any, logger: Any
     ) -> None:
-        self._step, self._all = step_name, decorators
-        self._has_own_environment = environment.TYPE == "uv" or any(
+        self._step, self._all, self._environment = step_name, decorators, environment
+        has_stock_environment = environment.TYPE == "uv" or any(
             one.name in ("conda", "pypi") and str(one.attributes.get("disabled")).lower() != "true"
             for one in decorators
         )
@@ -60,10 +61,10 @@ class PoolDecorator(StepDecorator):
                 f"Step *{step_name}* is to run on a pool, but Metaflow is not using Pooldeck. Run `pooldeck login`; "
                 f"if Metaflow is set up for something else, also set {settings.MODE_VARIABLE}=on."
             )
-        if self._has_own_environment:
+        if has_stock_environment and not isinstance(environment, Anaconda):
             raise PoolError(
-                f"Step *{step_name}* has an environment of its own, which pools cannot build. Install its packages "
-                "on the pool's nodes, and leave out --environment."
+                f"Step *{step_name}* is to run on a pool, which builds @conda, @pypi and @anaconda. That takes "
+                "--environment=conda, pypi, anaconda or fast-bakery, and all of Pooldeck here, not only its SDK."
             )
         self.request()
 
@@ -98,7 +99,7 @@ class PoolDecorator(StepDecorator):
     def request(self) -> StepRequest:
         from pooldeck.protocol import limits, steps
 
-        return steps.StepRequest(
+        request = steps.StepRequest(
             self._step,
             pool=str(self._given("name") or ""),
             hint=str(self._given("compute_pool", "queue") or ""),
@@ -109,7 +110,10 @@ class PoolDecorator(StepDecorator):
             memory_bytes=int((self._amount("memory") or 0) * limits.MIB),
             priority=int(self._number("priority", self._given("priority") or 0)),
             image=str(self._given("image") or ""),
+            allow_incompatible=os.environ.get(steps.OVERRIDE_VARIABLE, "").lower() in ("1", "true", "yes", "on"),
         )
+        plan = getattr(self._environment, "plan", None)
+        return plan.amended(request) if plan else request
 
     @property
     def executable(self) -> str:

@@ -94,8 +94,12 @@ class Link:
         else:
             self.call("exchange", steps.Exchange(flow, run, notes=[note]))
 
-    def describe(self, graph: list[steps.GraphStep]) -> None:
-        self._add(lambda pending: pending.graph.extend(graph), len(encoded(graph)))
+    def describe(self, graph: list[steps.GraphStep], locks: list[int]) -> None:
+        def add(pending: steps.Exchange) -> None:
+            pending.graph.extend(graph)
+            pending.locks.extend(locks)
+
+        self._add(add, len(encoded(graph)))
 
     def expect(self, step: str, count: int) -> None:
         self._add(lambda pending: pending.expected.update({step: count}), 1)

@@ -54,15 +54,23 @@ def apply() -> None:
 
 @_replaces(runtime.NativeRuntime, "__init__")
 def lead_the_run(
-    stock: Stock, self: Any, flow: Any, graph: Any, store: Any, metadata: Any, *more: Any, **options: Any
+    stock: Stock,
+    self: Any,
+    flow: Any,
+    graph: Any,
+    store: Any,
+    metadata: Any,
+    environment: Any,
+    *more: Any,
+    **options: Any,
 ) -> None:
     # Only a flow's own process needs these, and every step would pay for the import.
     from metaflow_extensions.pooldeck.running import flow_process
 
-    flow_process.prepare(flow, store, metadata, options)
-    stock(self, flow, graph, store, metadata, *more, **options)
+    flow_process.prepare(flow, store, metadata, environment, options)
+    stock(self, flow, graph, store, metadata, environment, *more, **options)
     if getattr(metadata, "led_run", ""):
-        _processes[metadata] = flow_process.FlowProcess(flow, graph, store, metadata, self._package)
+        _processes[metadata] = flow_process.FlowProcess(flow, graph, store, metadata, environment, self._package)
         self._logger = _processes[metadata].recording(self._logger)
 
 
@@ -179,5 +187,5 @@ def pack_our_library(stock: Stock, self: Any) -> Iterator[tuple[str, str]]:
 
 @_replaces(CondaEnvironment, "validate_environment")
 def keep_conda_packages_local(stock: Stock, self: Any, logger: Any, datastore_type: str) -> None:
-    """Metaflow would copy them to the datastore, for machines that fetch them from a bucket."""
+    """With the SDK alone, `--environment=conda` is Metaflow's own. It would copy them to the datastore."""
     stock(self, logger, "local" if datastore_type == BACKEND else datastore_type)

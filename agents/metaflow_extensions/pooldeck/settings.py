@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from metaflow import metaflow_config_funcs
@@ -71,6 +72,15 @@ def _decide() -> Settings:
 
 
 current = _decide()
+
+
+def can_solve() -> bool:
+    """The SDK alone has no solvers."""
+    return all(map(find_spec, ("rattler", "uv", "pooldeck", "pooldeck.envs")))
+
+
+def is_in_step() -> bool:
+    return TASK_VARIABLE in os.environ
 
 
 def _stand_in_user() -> str | None:

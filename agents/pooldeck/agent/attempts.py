@@ -13,6 +13,7 @@ from pooldeck.agent import workspace
 from pooldeck.agent.held import HeldAttempt
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.launcher import Launcher
+from pooldeck.agent.preparer import Preparer
 from pooldeck.client.api import Api, Unreachable
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.messages import Ack, Assignment, Missing, Wanted
@@ -25,9 +26,10 @@ TIDY_SECONDS = 3600
 
 
 class Attempts:
-    def __init__(self, home: AgentHome, launcher: Launcher) -> None:
+    def __init__(self, home: AgentHome, launcher: Launcher, preparer: Preparer) -> None:
         self._home = home
         self._launcher = launcher
+        self._preparer = preparer
         self.held: dict[str, HeldAttempt] = {}
         self.changed = asyncio.Event()
         self._wanted: dict[str, Assignment] = {}
@@ -139,12 +141,17 @@ class Attempts:
                 launch = await asyncio.to_thread(self._launcher.prepare, assignment, api)
             except Unreachable:
                 await asyncio.sleep(1)
-        while launch and self._should_run(assignment.attempt):
+        if launch is None:
+            return None
+        prepared = await self._preparer.prepare(
+            assignment, launch.account, api, lambda: self._should_run(assignment.attempt)
+        )
+        while prepared is not None and self._should_run(assignment.attempt):
             gang = self._wanted[assignment.attempt].gang
-            if gang is None:
-                return launch
-            if gang.master_port or gang.rank == 0:
-                return self._launcher.join_gang(launch, gang)
+            if gang is None or (gang.master_port if gang.rank else not gang.others_prepare):
+                self._preparer.probe(assignment, launch, prepared, api)
+                launch = self._launcher.join_gang(launch, gang) if gang else launch
+                return self._launcher.complete(launch, assignment, prepared)
             self._wants_changed.clear()
             await self._wants_changed.wait()
         return None

@@ -18,6 +18,7 @@ from typing import TypeVar
 import psutil
 
 from pooldeck import __version__, protocol
+from pooldeck.agent import containers
 from pooldeck.agent.options import AgentOptions
 from pooldeck.errors import PooldeckError
 from pooldeck.gpus import nvml, visible
@@ -36,7 +37,8 @@ GpuSample = tuple[dict[str, GpuReading], dict[str, str]]
 class Hardware:
     def __init__(self, options: AgentOptions) -> None:
         self._options = options
-        self._python = _python_version(options.python)
+        self.python_version = _python_version(options.python)
+        self.engine, self.builder = containers.find_tools(options.container_engine)
         self._sampling: Future[GpuSample] | None = None
         self._occupied: dict[str, str] = {}
         self.survey = nvml.Survey()
@@ -58,7 +60,7 @@ class Hardware:
             cpus=usable_cpus(),
             memory_bytes=psutil.virtual_memory().total,
             glibc=libc_version if libc == "glibc" else "",
-            python=self._python,
+            python=self.python_version,
             driver=self.survey.driver,
             cuda=self.survey.cuda,
             gpus=self._simulated_gpus() or [device.info for device in self._devices],
@@ -67,6 +69,8 @@ class Hardware:
             address=self._options.address,
             interfaces=list(interfaces),
             home="" if self._options.isolate else str(Path.home()),
+            container_engine=self.engine,
+            image_builder=self.builder,
         )
 
     async def status(self) -> Status:

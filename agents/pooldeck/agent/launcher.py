@@ -7,12 +7,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from pooldeck.agent import isolation, network, workspace
+from pooldeck.agent import containers, isolation, network, workspace
 from pooldeck.agent.hardware import Hardware
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
 from pooldeck.client.api import Api
+from pooldeck.envs.store import Built
+from pooldeck.protocol.environments import Needs
 from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang
 from pooldeck.supervisor.folder import AttemptFolder
 from pooldeck.supervisor.launch import Account, Launch
@@ -20,6 +23,20 @@ from pooldeck.supervisor.output_folder import ARTIFACT_FOLDERS
 
 # All that an isolated task learns of root's environment.
 _SHARED_VARIABLES = re.compile("PATH|LANG|LC_ALL|TZ|LD_LIBRARY_PATH|CUDA_HOME|(NCCL|GLOO)_.*")
+_FOR_WORKERS = re.compile(
+    "POOLDECK_(TORCH.*|CONDA_CHANNEL|ENVIRONMENTS_SIZE)|(PIP|UV|SSL_CERT)_.*|(?i:(https?|no|all)_proxy)|NETRC|TMPDIR"
+    "|CONDA_CHANNEL_ALIAS|RATTLER_AUTH_FILE"
+)
+
+
+class Image(NamedTuple):
+    id: str
+    variables: dict[str, str]
+
+
+class Prepared(NamedTuple):
+    built: Built | None = None
+    image: Image | None = None
 
 
 class Launcher:
@@ -30,7 +47,7 @@ class Launcher:
         self._library = home.task_library()
 
     def prepare(self, assignment: Assignment, api: Api) -> Launch:
-        """Fetch the code. This blocks, and may be repeated."""
+        """Fetch the code. This blocks, and may be repeated. `complete` makes the result runnable."""
         options = self._options
         account = isolation.account_for(assignment.unix_account, options.task_account) if options.isolate else None
         work_dir = self._home.work / assignment.attempt
@@ -38,10 +55,9 @@ class Launcher:
             if assignment.code_sha256:
                 api.download(f"attempts/{assignment.attempt}/code/", archive)
             workspace.prepare(work_dir, archive if assignment.code_sha256 else None, account)
-        program, *arguments = assignment.command
         env = self._environment(assignment, account, api.url)
         return Launch(
-            command=[options.python if program == TASK_PYTHON else program, *arguments],
+            command=assignment.command,
             work_dir=str(work_dir),
             env=env,
             gpus=[] if options.simulated_gpus else assignment.gpus,
@@ -51,6 +67,50 @@ class Launcher:
             time_limit_seconds=assignment.time_limit_seconds,
             has_lease=bool(assignment.lease_seconds),
         )
+
+    def complete(self, launch: Launch, assignment: Assignment, prepared: Prepared) -> Launch:
+        """Put the task into its environment and its container."""
+        needs, built, image = assignment.needs or Needs(), prepared.built, prepared.image
+        python = built.python if built else "" if image else self._options.python
+        variables = (built.variables if built else {}) | needs.variables | ({"PYTHONNOUSERSITE": "1"} if built else {})
+        own = image.variables if image else launch.env
+        folders = [str(Path(launch.work_dir, path)) for path in needs.import_paths]
+        paths = {
+            "PATH": [python and str(Path(python).parent)],
+            "PYTHONPATH": [*folders, str(self._library) if image else ""],
+        }
+        variables |= {
+            name: os.pathsep.join(filter(None, [*first, own.get(name, os.defpath if name == "PATH" else "")]))
+            for name, first in paths.items()
+        }
+        program, *arguments = launch.command
+        command = [
+            *(([python] if python else containers.ANY_PYTHON) if program == TASK_PYTHON else [program]),
+            *arguments,
+        ]
+        launch = dataclasses.replace(launch, command=command, holds=str(built.use_file) if built else "")
+        if not image:
+            # What Pooldeck sets, such as the task's GPUs, is not the file's to change.
+            fixed = {name: launch.env[name] for name in (*assignment.env, "CUDA_VISIBLE_DEVICES")}
+            return dataclasses.replace(launch, env=launch.env | variables | fixed)
+        shared = [str(self._library), *([str(built.prefix)] if built else [])]
+        return containers.enclose(launch, assignment, self._hardware.engine, image.id, variables, shared)
+
+    def worker_environment(self, account: Account | None) -> dict[str, str]:
+        """Solvers and installers need the node's proxies, certificates and mirrors."""
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("POOLDECK_") or _FOR_WORKERS.fullmatch(name)
+        }
+        if account:
+            env = {
+                name: value
+                for name, value in env.items()
+                if _SHARED_VARIABLES.fullmatch(name) or _FOR_WORKERS.fullmatch(name)
+            }
+            env |= {"USER": account.name, "HOME": str(isolation.home_of(account, self._home.stand_in_homes))}
+        return self._with_library(env)
 
     def join_gang(self, launch: Launch, gang: Gang) -> Launch:
         """At the last moment, so that rank 0's port is still free when it starts."""
@@ -96,7 +156,6 @@ class Launcher:
             env["HOME"] = str(Path.home())
         return {
             **self._with_library(env),
-            "PATH": os.pathsep.join([str(Path(self._options.python).parent), env.get("PATH", os.defpath)]),
             "PYTHONUNBUFFERED": "1",
             **assignment.env,
             **self._hardware.task_variables(assignment.gpus),

@@ -16,3 +16,4 @@ class AgentOptions:
     ignore_outside_use: bool = False
     keep_work_days: float = 7
     address: str = ""
+    container_engine: str = "auto"

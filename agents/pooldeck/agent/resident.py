@@ -14,6 +14,7 @@ from pooldeck.agent.hardware import Hardware
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.launcher import Launcher
 from pooldeck.agent.options import AgentOptions
+from pooldeck.agent.preparer import Preparer
 from pooldeck.agent.session import Session
 from pooldeck.client import config
 from pooldeck.client.api import Api
@@ -40,7 +41,8 @@ class Agent:
         if options.isolate:
             isolation.check(self._home.work, options.task_account)
         self._hardware = Hardware(options)
-        self._attempts = Attempts(self._home, Launcher(options, self._home, self._hardware))
+        launcher = Launcher(options, self._home, self._hardware)
+        self._attempts = Attempts(self._home, launcher, Preparer(options, self._hardware, launcher))
         self._has_connected = False
 
     async def run(self) -> None:

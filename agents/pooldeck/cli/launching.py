@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES
-from pooldeck.cli import following
+from pooldeck.cli import environments, following
 from pooldeck.cli.common import (
     AsJson,
     Pool,
@@ -51,6 +51,13 @@ def submit(
     output_path: Annotated[
         str | None, typer.Option(help="The nodes' folder for $OUTPUT_PATH. Default: ~/outputs/NAME.")
     ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Run in the environment that this file declares.")
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="Run in this container image.")] = None,
+    allow_incompatible: Annotated[
+        bool, typer.Option("--allow-incompatible", help="Run although its torch does not suit the GPUs.")
+    ] = False,
     no_upload: Annotated[bool, typer.Option("--no-upload", help="Start in an empty folder.")] = False,
     wait: Wait = False,
     as_json: AsJson = False,
@@ -71,6 +78,10 @@ def submit(
         "memory_bytes": parse_bytes(memory) if memory else None,
         "output_path": output_path and (output_path if output_path[0] == "~" else str(Path(output_path).absolute())),
     }
+    request |= {"image": image, "allow_incompatible": allow_incompatible or None}
+    if env:
+        sizes = {name: request[name] for name in ("gpus", "nodes", "gpu_type", "cpus", "memory_bytes")}
+        request |= environments.for_job(api, project, env, image, as_json, pool=pool, **sizes)
     if not no_upload:
         from pooldeck.cli import code_archive
 

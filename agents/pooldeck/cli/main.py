@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from pooldeck import __version__
-from pooldeck.cli import access, compute, experiments, files, finding, launching, node, reports, server
+from pooldeck.cli import access, compute, environments, experiments, files, finding, launching, node, reports, server
 from pooldeck.errors import exit_with_one_line
 
 
@@ -45,6 +45,10 @@ for report in (
     *(compute.cordon, compute.drain, compute.uncordon, node.install_torch),
 ):
     app.command()(report)
+env = new_app("Read, lock, check and build environments.")
+for verb in (environments.inspect, environments.lock, environments.check, environments.build):
+    env.command()(verb)
+app.add_typer(env, name="env")
 # A negative number is no option.
 app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
 

@@ -56,6 +56,10 @@ def agent(
         str | None,
         typer.Option(envvar="POOLDECK_NODE_ADDRESS", help="How the other nodes of a gang reach this one."),
     ] = None,
+    container_engine: Annotated[
+        str,
+        typer.Option(envvar="POOLDECK_CONTAINER_ENGINE", metavar="auto|podman|docker|none", help="For tasks' images."),
+    ] = "auto",
     quiet: Annotated[bool, typer.Option("--quiet", help="Print only warnings and errors.")] = False,
 ) -> None:
     """Join a pool and run its tasks on this machine."""
@@ -81,6 +85,7 @@ def agent(
         ignore_outside_use=ignore_outside_use,
         keep_work_days=keep_work_days,
         address=clean_address(address or ""),
+        container_engine=container_engine.strip().lower(),
     )
     asyncio.run(Agent(options).run())
 
@@ -93,6 +98,6 @@ def install_torch(
 
     POOLDECK_TORCH overrides the choice: cpu, a build such as cu126, or torch==VERSION.
     """
-    from pooldeck.cli import torch_setup
+    from pooldeck.envs import torch_setup
 
     torch_setup.install(replace, dry_run)

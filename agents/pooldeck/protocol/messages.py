@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Union
 
+from pooldeck.protocol.environments import Needs
 from pooldeck.protocol.records import load, parse_object
 
 SOCKET_PATH = "ws/agent/"
@@ -65,6 +66,9 @@ class Hello:
     interfaces: List[str] = field(default_factory=list)
     # What `~` means to tasks, where that is the same for all.
     home: str = ""
+    # podman or docker, and buildah or docker.
+    container_engine: str = ""
+    image_builder: str = ""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Gang:
     needs_output: bool = False
     # An earlier attempt has written there.
     resumes: bool = False
+    # For rank 0: another rank is still building its environment.
+    others_prepare: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,10 @@ class Assignment:
     start_in: str = ""
     time_limit_seconds: Optional[float] = None
     lease_seconds: Optional[float] = None
+    needs: Optional[Needs] = None
+    # What it has asked for, to which a container is held.
+    millicpus: int = 0
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ CARDS_FOLDER = "mf.cards"
 INCLUDES_FOLDER = "mf.includes"
 # Metaflow keeps a run's parameters in a task of this step.
 PARAMETERS_STEP = "_parameters"
+OVERRIDE_VARIABLE = "POOLDECK_ALLOW_INCOMPATIBLE"
 
 # A file up to this size travels inside an exchange, and is kept in the database.
 INLINE_BYTES = 64 * 1024
@@ -90,6 +91,8 @@ class Exchange:
     graph: List[GraphStep] = field(default_factory=list)
     # By step, how many tasks the flow has queued.
     expected: Dict[str, int] = field(default_factory=dict)
+    # With the graph, the ids of its steps' locks.
+    locks: List[int] = field(default_factory=list)
     new_task: Optional[NewTask] = None
     # Of these, the run will use those that exist, and not write them again.
     reuse: List[str] = field(default_factory=list)
@@ -115,6 +118,11 @@ class StepRequest:
     memory_bytes: int = 0
     priority: int = 0
     image: str = ""
+    # Its id on the server.
+    lock: Optional[int] = None
+    # The image holds the lock.
+    is_baked: bool = False
+    allow_incompatible: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,14 @@
 """Which of this package's files go to training environments."""
 
 # These need a newer Python, and other packages.
-_LEFT_OUT = ("pooldeck/agent/", "pooldeck/cli/", "pooldeck/isc/", "pooldeck/browser.py", "pooldeck/lifetime.py")
+_LEFT_OUT = (
+    "pooldeck/agent/",
+    "pooldeck/cli/",
+    "pooldeck/envs/",
+    "pooldeck/isc/",
+    "pooldeck/browser.py",
+    "pooldeck/lifetime.py",
+)
 
 
 def is_task_side(path: str) -> bool:

@@ -17,6 +17,12 @@ class Account:
 
 
 @dataclass(frozen=True)
+class Container:
+    engine: str
+    name: str
+
+
+@dataclass(frozen=True)
 class Launch:
     command: List[str]
     work_dir: str
@@ -30,6 +36,10 @@ class Launch:
     start_in: List[str] = field(default_factory=list)
     time_limit_seconds: Optional[float] = None
     has_lease: bool = False
+    # A file to lock, so that its environment is not evicted.
+    holds: str = ""
+    # If so, the command is the engine's, which changes to the account itself.
+    container: Optional[Container] = None
 
     def to_json(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

@@ -48,9 +48,14 @@ def send(processes: list[Process], signal_number: int) -> None:
 class ProcessTree:
     def __init__(self, launcher_pid: int, adopts: bool = True) -> None:
         """Without `adopts`, this process only watches: the tree is the launcher and what is still below it."""
-        self._launcher_pid = launcher_pid
+        self.launcher_pid = launcher_pid
         self.adopts = adopts
         self._strangers: set[int] = set()
+        self._container: tuple[int, ...] = ()
+
+    def include(self, pid: int, parent: int) -> None:
+        """A container's first process, which is a daemon's child. With its parent, since pids are used again."""
+        self._container, self._strangers = (pid, parent), set()
 
     def members(self) -> list[Process]:
         return self._select(read_proc(_all_pids()) if _LINUX else read_ps())
@@ -59,9 +64,9 @@ class ProcessTree:
         """As `members`, but skips processes already found to be others', of which a node has thousands."""
         if not _LINUX:
             return self.members()
-        pids = _all_pids()
+        pids, container = _all_pids(), self._container
         members = self._select(read_proc(pids - self._strangers))
-        self._strangers = pids - {process.pid for process in members}
+        self._strangers = pids - {process.pid for process in members} if container == self._container else set()
         return members
 
     def _select(self, table: list[Process]) -> list[Process]:
@@ -69,12 +74,12 @@ class ProcessTree:
         for process in table:
             children[process.parent].append(process)
         if not self.adopts:
-            unvisited = [p for p in table if p.pid == self._launcher_pid]
+            unvisited = [p for p in table if p.pid == self.launcher_pid]
         elif _LINUX:
-            unvisited = children[os.getpid()]
+            unvisited = children[os.getpid()] + [p for p in table if (p.pid, p.parent) == self._container]
         else:
             # Without adoption, the launcher's process group is the only trace of an orphan.
-            unvisited = [p for p in table if p.group == self._launcher_pid]
+            unvisited = [p for p in table if p.group == self.launcher_pid]
         found = {}
         while unvisited:
             process = unvisited.pop()

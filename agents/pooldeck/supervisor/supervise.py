@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import math
 import os
@@ -15,7 +16,7 @@ from typing import IO
 
 from pooldeck.outbox import OUTBOX_VARIABLE
 from pooldeck.protocol.batch import Ended, Started
-from pooldeck.supervisor import accounts, outcome, processes, sampler
+from pooldeck.supervisor import accounts, containers, outcome, processes, sampler
 from pooldeck.supervisor.collector import Collector
 from pooldeck.supervisor.deadlines import Deadlines
 from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
@@ -87,6 +88,8 @@ class Supervisor:
         if self._deadlines.passed(0):
             return Ended("lease_expired")
         work_dir = accounts.first_open_folder(launch.start_in, launch.account) or launch.work_dir
+        if launch.holds:
+            _hold(launch.holds)
         try:
             launcher = subprocess.Popen(
                 launch.command,
@@ -105,10 +108,14 @@ class Supervisor:
             assert pipe is not None
             self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._on_output, stream, pipe))
         tree = processes.ProcessTree(launcher.pid)
+        if launch.container:
+            containers.follow(launch.container, launch.env, tree)
         gpu_sources = [sampler.gpu_readings(launch.gpus)] if launch.gpus else []
         sampler.start([sampler.process_readings(tree), *gpu_sources], self._on_sample)
 
         self._follow(launcher.pid, tree)
+        if launch.container:
+            containers.remove(launch.container, launch.env)
         self._drain()
         assert self._exit is not None
         return outcome.describe(
@@ -165,6 +172,11 @@ class Supervisor:
         members = tree.members()
         if time.monotonic() >= self._kill_at:
             processes.send(members, signal.SIGKILL)
+        elif self._launch.container:
+            # The engine passes it on, and clears up afterwards.
+            clients = [p for p in members if p.pid == tree.launcher_pid and p.pid not in self._terminated]
+            processes.send(clients, signal.SIGTERM)
+            self._terminated.add(tree.launcher_pid)
         else:
             # Only processes whose parent is gone: a trainer needs its loaders for its last save.
             parents = {process.pid for process in members if not process.zombie}
@@ -218,10 +230,17 @@ class Supervisor:
             self._oom_kills.append(outcome.oom_kills())
 
 
+def _hold(path: str) -> None:
+    """For the rest of this process's life."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 def _enter(launch: Launch, work_dir: str) -> None:
     """In the task's process. The folder comes after the account, so that root's rights open no door."""
-    if launch.account:
-        accounts.become(launch.account)
-    os.chdir(work_dir)
+    if launch.container is None:
+        if launch.account:
+            accounts.become(launch.account)
+        os.chdir(work_dir)
     if launch.has_lease:
         processes.end_with_supervisor()

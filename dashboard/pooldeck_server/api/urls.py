@@ -8,7 +8,7 @@ from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter
 
-from pooldeck_server.api import accounts, artifacts, files, jobs, pools, records, runs, scripts
+from pooldeck_server.api import accounts, artifacts, environments, files, jobs, pools, records, runs, scripts
 
 app_name = "api"
 
@@ -26,6 +26,9 @@ router.register("flows", runs.FlowViewSet, "flow")
 router.register("jobs", jobs.JobViewSet, "job")
 router.register("experiments", jobs.ExperimentViewSet, "experiment")
 router.register("artifacts", artifacts.ArtifactViewSet, "artifact")
+router.register("environments", environments.EnvironmentViewSet, "environment")
+router.register("locks", environments.LockViewSet, "lock")
+router.register("builds", environments.BuildViewSet, "build")
 router.register("pools", pools.PoolViewSet, "pool")
 router.register("nodes", pools.NodeViewSet, "node")
 router.register("projects", accounts.ProjectViewSet, "project")
@@ -53,6 +56,11 @@ urlpatterns = [
     path("sign-in-links/", accounts.sign_in_links),
     re_path(r"^projects/(?P<name>[^/]+)/code/(?P<sha256>[0-9a-f]{64})/$", files.code),
     path("attempts/<uuid:id>/code/", files.attempt_code),
+    path("attempts/<uuid:id>/lock/", environments.attempt_lock),
+    path("attempts/<uuid:id>/builds/", environments.attempt_build),
+    path("attempts/<uuid:id>/readiness/", environments.attempt_readiness),
+    path("attempts/<uuid:id>/probe/", environments.attempt_probe),
+    path("targets/", environments.target),
     path("install/agent.sh", files.install_script, name="install-script"),
     path("install/<str:file_name>", files.install_wheel),
     path("schema/", SpectacularAPIView.as_view(), name="schema"),

@@ -10,7 +10,7 @@ from pooldeck.protocol.batch import Ended, unwrap
 from pooldeck.protocol.messages import Ack, Assignment, Gang, Heard, Hello, Missing, Status, Wanted
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
-from pooldeck_server.backends import liveness
+from pooldeck_server.backends import liveness, preparation
 from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools import inventory
@@ -125,7 +125,11 @@ def wanted(link: Link) -> Wanted:
     node = _node(link)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
-    attempts = open_attempts().filter(node=node).select_related("task__job", "run__project", "run__owner", "run__code")
+    attempts = (
+        open_attempts()
+        .filter(node=node)
+        .select_related("task__job__lock__environment", "run__project", "run__owner", "run__code")
+    )
     return Wanted([_assignment(attempt) for attempt in attempts.prefetch_related("gpus")])
 
 
@@ -149,10 +153,11 @@ def _assignment(attempt: Attempt) -> Assignment:
         # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
     }
-    gang = None
+    gang, needs = None, preparation.needs_of(job, run)
     if job.output_path or job.nodes > 1:
         place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
-        gang = Gang(*place, job.output_path, job.needs_output, resumes=job.has_output)
+        waits = bool(needs and job.nodes > 1 and not task.rank and not preparation.are_others_prepared(attempt))
+        gang = Gang(*place, job.output_path, job.needs_output, job.has_output, others_prepare=waits)
         # RANK is the node's, until torchrun gives each of its workers their own.
         numbers = {"RANK": task.rank, "NODE_RANK": task.rank, "NNODES": job.nodes, "N_PROC": job.gpus or 1}
         env |= {name: str(number) for name, number in numbers.items()}
@@ -170,4 +175,7 @@ def _assignment(attempt: Attempt) -> Assignment:
         start_in=job.start_in,
         time_limit_seconds=job.time_limit_seconds,
         lease_seconds=job.lease_seconds,
+        needs=needs,
+        millicpus=job.millicpus,
+        memory_bytes=job.memory_bytes,
     )

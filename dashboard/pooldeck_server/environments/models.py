@@ -1,23 +1,128 @@
+"""Environment (a named file or flow) → Lock (one state of it, for one target) → Build (on one node)."""
+
+import json
+import zlib
+from functools import cached_property
+
 from django.db import models
 from django.utils import timezone
 
-from pooldeck_server.accounts.models import Project
+from pooldeck.envs.evidence import Torch
+from pooldeck.protocol import environments as formats
+from pooldeck.protocol import limits
+from pooldeck.protocol.records import load
+from pooldeck_server.accounts.models import Project, User
 
 
 class Environment(models.Model):
-    """A declaration as its user wrote it. A run without one uses its node's interpreter."""
-
-    class Kind(models.TextChoices):
-        REQUIREMENTS = "requirements"
-        CONDA = "conda"
-        PYPROJECT = "pyproject"
-        IMAGE = "image"
+    NAME_CHARS = limits.TITLE_CHARS + formats.IMAGE_CHARS
 
     project = models.ForeignKey(Project, models.CASCADE, related_name="environments")
-    name = models.CharField(max_length=200)
-    kind = models.CharField(max_length=16, choices=Kind)
-    declaration = models.TextField()
+    name = models.CharField(max_length=NAME_CHARS)
+    kind = models.CharField(max_length=16, choices=[(kind, kind) for kind in formats.KINDS])
     created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["project", "name", "kind"], name="one_environment_per_name")]
 
     def __str__(self) -> str:
         return self.name
+
+
+class Lock(models.Model):
+    """What scheduling needs. The rest is in its `content`."""
+
+    environment = models.ForeignKey(Environment, models.CASCADE, related_name="locks")
+    key = models.CharField(max_length=20)
+    fingerprint = models.CharField(max_length=20, db_index=True)
+    target = models.JSONField()
+    python = models.TextField(blank=True)
+    package_count = models.PositiveIntegerField()
+    torch_fields = models.JSONField()
+    dialect = models.CharField(max_length=16, blank=True)
+    has_own_python = models.BooleanField()
+    import_paths = models.JSONField(default=list)
+    variables = models.JSONField(default=dict)
+    baked_images = models.JSONField(default=list)
+    made_by = models.ForeignKey(User, models.PROTECT, related_name="+")
+    # Solving again may give the same lock, which is then the newest again.
+    locked_at = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.key[:8]
+
+    @cached_property
+    def torch(self) -> Torch:
+        return load(Torch, self.torch_fields)
+
+    @cached_property
+    def made_for(self) -> formats.Target:
+        return load(formats.Target, self.target)
+
+    @property
+    def is_image(self) -> bool:
+        return self.environment.kind == formats.IMAGE
+
+
+class LockContent(models.Model):
+    """Compressed JSON, in the formats of `pooldeck.protocol.environments`."""
+
+    lock = models.OneToOneField(Lock, models.CASCADE, primary_key=True, related_name="content")
+    declaration_data = models.BinaryField()
+    lock_data = models.BinaryField()
+
+    def __str__(self) -> str:
+        return f"Content of lock {self.lock_id}"
+
+    @property
+    def declaration_json(self) -> dict:
+        return json.loads(zlib.decompress(self.declaration_data))
+
+    @property
+    def lock_json(self) -> dict:
+        return json.loads(zlib.decompress(self.lock_data))
+
+    @cached_property
+    def declared(self) -> formats.Declaration:
+        return load(formats.Declaration, self.declaration_json)
+
+    @cached_property
+    def locked(self) -> formats.Lock:
+        return load(formats.Lock, self.lock_json)
+
+
+class Build(models.Model):
+    """A node's work before a task: an installation, a pull or a bake. Tasks that wait together share one."""
+
+    class Kind(models.TextChoices):
+        BUILD = "build", "Building its environment"
+        PULL = "pull", "Pulling its image"
+        BAKE = "bake", "Baking its image"
+
+    class State(models.TextChoices):
+        RUNNING = "running"
+        COMPLETED = "completed"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    uuid = models.UUIDField()
+    project = models.ForeignKey(Project, models.CASCADE, related_name="+")
+    # A benchmark's torch has none: its node chooses it.
+    lock = models.ForeignKey(Lock, models.CASCADE, null=True, related_name="builds")
+    node = models.ForeignKey("pools.Node", models.PROTECT, related_name="builds")
+    kind = models.CharField(max_length=8, choices=Kind)
+    state = models.CharField(max_length=16, choices=State, default=State.RUNNING)
+    log = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+    started_at = models.DateTimeField()
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["uuid"], name="builds_by_id")]
+
+    def __str__(self) -> str:
+        return f"Build {self.pk}"
+
+    @property
+    def duration_seconds(self) -> float:
+        return ((self.ended_at or timezone.now()) - self.started_at).total_seconds()

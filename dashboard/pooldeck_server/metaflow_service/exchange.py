@@ -16,6 +16,7 @@ from pooldeck.protocol import steps
 from pooldeck.protocol.batch import Facts
 from pooldeck.protocol.records import load, parse_object
 from pooldeck_server import writer
+from pooldeck_server.environments.selectors import locks
 from pooldeck_server.errors import Refused
 from pooldeck_server.metaflow_service.base import Call, route
 from pooldeck_server.runs.selectors import may_change
@@ -78,6 +79,9 @@ def _write(
         files.use(run, sent.reuse)
     if sent.graph:
         actions.set_graph(call.caller, run, sent.graph)
+        run.run.locks.add(
+            *locks(call.caller).filter(environment__project=call.project, pk__in=sent.locks[: steps.STEPS])
+        )
     actions.expect_tasks(call.caller, run, sent.expected)
     for note in sent.notes:
         notes.add(call.caller, run, note, now)

@@ -1,11 +1,13 @@
 """What admins do to pools, and how a node joins one."""
 
+import re
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
 
+from pooldeck.protocol.environments import clean_image, is_image, registry_of
 from pooldeck.protocol.names import clean_name, one_line
 from pooldeck_server import live
 from pooldeck_server.accounts import secrets
@@ -48,6 +50,18 @@ def create_pool(caller: Caller, name: str) -> Pool:
     return pool
 
 
+def _set_baking(caller: Caller, pool: Pool, registry: str | None, base_image: str | None) -> None:
+    registry = pool.registry if registry is None else re.sub("^https?://", "", registry.strip()).rstrip("/")
+    if registry and not (is_image(f"{registry}/name") and registry_of(f"{registry}/name") and len(registry) <= 200):
+        raise Refused("A registry is a host and perhaps a path, such as registry.example.com/team, without a login.")
+    base_image = pool.base_image if base_image is None else clean_image(base_image or Pool.BASE_IMAGE)
+    if (registry, base_image) != (pool.registry, pool.base_image):
+        pool.registry, pool.base_image = registry, base_image
+        record_event(
+            pool.pk, f"{caller.user} set the registry to {registry or 'none'}, and the base image to {base_image}."
+        )
+
+
 @transaction.atomic
 def update_pool(
     caller: Caller,
@@ -55,6 +69,8 @@ def update_pool(
     *,
     access: str | None = None,
     runs_images_on_host: bool | None = None,
+    registry: str | None = None,
+    base_image: str | None = None,
     submitters: Iterable[User] | None = None,
     quotas: Mapping[Project, int | None] | None = None,
     **numbers: int | None,
@@ -69,6 +85,7 @@ def update_pool(
         pool.runs_images_on_host = bool(runs_images_on_host)
         switch = "on" if runs_images_on_host else "off"
         record_event(pool.pk, f"{caller.user} turned {switch} running image tasks on the host.")
+    _set_baking(caller, pool, registry, base_image)
     changes = {name: value for name, value in numbers.items() if value != getattr(pool, name)}
     for name, value in changes.items():
         setattr(pool, name, value)

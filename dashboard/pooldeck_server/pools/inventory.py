@@ -13,7 +13,7 @@ from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool
 
 _COPIED = (
     *("agent_version", "hostname", "os", "platform", "glibc", "python", "cpus", "memory_bytes"),
-    *("driver", "cuda", "gpu_error", "isolated", "address", "interfaces", "home"),
+    *("driver", "cuda", "gpu_error", "isolated", "address", "interfaces", "home", "container_engine", "image_builder"),
 )
 _TEXT_CHARS = 500
 _MOST_CPUS = 100_000
@@ -72,6 +72,8 @@ def _learn_shape(node: Node, hello: Hello) -> None:
         "platform": hello.platform,
         "glibc": hello.glibc,
         "driver": hello.driver,
+        "container_engine": hello.container_engine,
+        "image_builder": hello.image_builder,
     }
     # Like machines differ by a few pages of memory.
     alike = NodeShape.objects.filter(

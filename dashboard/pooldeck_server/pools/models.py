@@ -9,6 +9,7 @@ from pooldeck_server.accounts.models import Project, Secret, User
 
 class Pool(models.Model):
     LOCAL_NAME = "local"
+    BASE_IMAGE = "debian:stable-slim"
     # The least and the most of each numeric setting.
     RANGES = {
         "grace_seconds": (0, 3600),
@@ -35,6 +36,9 @@ class Pool(models.Model):
     shares_account = models.BooleanField(default=False)
     # A task that names a container image then runs without it.
     runs_images_on_host = models.BooleanField(default=False)
+    # Where baked images go, such as registry.example.com/team, and what they are made from.
+    registry = models.TextField(blank=True)
+    base_image = models.TextField(default=BASE_IMAGE)
     grace_seconds = models.PositiveIntegerField(default=30)
     lease_seconds = models.PositiveIntegerField(default=600)
     period_seconds = models.PositiveIntegerField(default=7200)
@@ -97,6 +101,8 @@ class NodeShape(models.Model):
     platform = models.TextField()
     glibc = models.TextField(blank=True)
     driver = models.TextField(blank=True)
+    container_engine = models.TextField(blank=True)
+    image_builder = models.TextField(blank=True)
     most_nodes = models.PositiveIntegerField(default=1)
 
     def __str__(self) -> str:
@@ -146,6 +152,8 @@ class Node(models.Model):
     driver = models.TextField(blank=True)
     cuda = models.TextField(blank=True)
     gpu_error = models.TextField(blank=True)
+    container_engine = models.TextField(blank=True)
+    image_builder = models.TextField(blank=True)
     isolated = models.BooleanField(default=False)
     address = models.TextField(blank=True)
     interfaces = models.JSONField(default=list)

@@ -84,6 +84,7 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
     for one in new.jobs:
         one.job.run, one.job.pool = run, new.pool
         one.job.save()
+        run.locks.add(*filter(None, [one.job.lock]))
         _add_tasks(one.job, one.name, one.command, first_rank=0)
     live.changed(live.RUNS)
     return run

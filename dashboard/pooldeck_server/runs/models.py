@@ -11,7 +11,7 @@ from django.utils import timezone
 from pooldeck.protocol import limits
 from pooldeck.protocol.jobs import DEDICATED, MODES
 from pooldeck_server.accounts.models import Project, User
-from pooldeck_server.environments.models import Environment
+from pooldeck_server.environments.models import Build, Lock
 from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.storage.models import Blob
 
@@ -91,7 +91,7 @@ class Run(Progress):
     command = models.JSONField(default=list)
     params = models.JSONField(default=dict)
     code = models.ForeignKey(Blob, models.PROTECT, null=True, related_name="runs")
-    environment = models.ForeignKey(Environment, models.PROTECT, null=True, related_name="runs")
+    locks = models.ManyToManyField(Lock, related_name="runs")
     ended_gpu_seconds = models.FloatField(default=0)
     name = models.CharField(max_length=limits.TITLE_CHARS, blank=True)
     notes = models.TextField(blank=True)
@@ -153,6 +153,15 @@ class Job(models.Model):
         # Its supervisors could not reach the server.
         CUT_OFF = "lease_expired"
 
+    class ImageRole(models.TextChoices):
+        """Without one, the task runs in the image, and a lock beside it is mounted there."""
+
+        # Its pool runs such tasks on the host.
+        IGNORED = "ignored"
+        # It holds the job's lock, or is to.
+        BAKED = "baked"
+        TO_BAKE = "to_bake"
+
     run = models.ForeignKey(Run, models.CASCADE, related_name="jobs")
     pool = models.ForeignKey(Pool, models.PROTECT, related_name="jobs")
     stage = models.CharField(max_length=16, choices=Stage, default=Stage.QUEUED, db_index=True)
@@ -174,7 +183,12 @@ class Job(models.Model):
     output_path = models.TextField(blank=True)
     needs_output = models.BooleanField(default=False)
     start_in = models.TextField(blank=True)
+    # As `scheduling.fitness.Software` explains them.
+    lock = models.ForeignKey(Lock, models.PROTECT, null=True, related_name="jobs")
     image = models.TextField(blank=True)
+    image_role = models.CharField(max_length=8, choices=ImageRole, blank=True)
+    base_image = models.TextField(blank=True)
+    allows_incompatible = models.BooleanField(default=False)
     # It has no retries of its own, but needs a lease like a job that has.
     is_retried_by_flow = models.BooleanField(default=False)
 
@@ -266,6 +280,10 @@ class Attempt(models.Model):
     work_dir = models.TextField(blank=True)
     unix_account = models.TextField(blank=True)
     facts = models.JSONField(default=dict)
+    # The latest that it has waited for.
+    build = models.ForeignKey(Build, models.SET_NULL, null=True, related_name="attempts")
+    is_prepared = models.BooleanField(default=False)
+    probe = models.JSONField(null=True)
 
     # A script outside any pool has no node to tell these.
     host = models.TextField(blank=True)

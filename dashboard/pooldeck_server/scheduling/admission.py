@@ -9,17 +9,20 @@ from uuid import UUID, uuid4
 
 from pooldeck.isc.commands import launcher_mismatch
 from pooldeck.protocol import limits, tracking
+from pooldeck.protocol.environments import clean_image
 from pooldeck.protocol.jobs import DEDICATED
 from pooldeck.protocol.units import counted
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role
 from pooldeck_server.accounts.selectors import project_named
+from pooldeck_server.environments import selectors as environments
+from pooldeck_server.environments.actions import image_lock
 from pooldeck_server.errors import Conflict, Forbidden, NotFound, Refused
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import DefaultPool, Pool
 from pooldeck_server.runs import actions, capacity
 from pooldeck_server.runs.models import Job, Run
-from pooldeck_server.scheduling import sizing
+from pooldeck_server.scheduling import fitness, sizing
 from pooldeck_server.scheduling.policy.model import Need
 from pooldeck_server.storage import selectors as storage
 
@@ -51,6 +54,11 @@ class CommandRequest:
     warnings: Sequence[str] = ()
     code_sha256: str = ""
     git: tracking.Git | None = None
+    lock: int | None = None
+    image: str = ""
+    # If so, the job bakes its lock into its image.
+    base_image: str = ""
+    allow_incompatible: bool = False
 
     @property
     def wish(self) -> sizing.Wish:
@@ -86,19 +94,38 @@ def permitted_pools(caller: Caller) -> list[Pool]:
     return permitted
 
 
+def pool_for(caller: Caller, project: Project, request: CommandRequest, software: fitness.Software) -> Pool:
+    return choose_pool(caller, project, request.pool, lambda pool: suitability(pool, project, request, software))
+
+
+def software_of(caller: Caller, project: Project, request: CommandRequest, is_baked: bool = False) -> fitness.Software:
+    lock = environments.lock(caller, request.lock, project) if request.lock else None
+    image = clean_image(request.image) if request.image else lock.environment.name if lock and lock.is_image else ""
+    if image and (lock is None or lock.is_image):
+        lock, is_baked = image_lock(caller, project, image), False
+    elif image and lock and not lock.has_own_python:
+        raise Refused("That lock needs the node's Python, which is not in the image. Use `submit --env FILE --image`.")
+    role = Job.ImageRole.TO_BAKE if request.base_image else Job.ImageRole.BAKED if is_baked and image else ""
+    return fitness.Software(lock, image, role, request.base_image, request.allow_incompatible)
+
+
 def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None = None) -> Run:
     project, wish = project_to_run_in(caller, request.project), request.wish
     actions.require_priority(caller, project, request.priority)
     if wish.gpu_type and wish.gpus == 0:
         raise Refused("A GPU type needs GPUs. Ask for some too.")
-    need = sizing.unchecked(wish)
-    pool = choose_pool(caller, project, request.pool, lambda pool: suitability(pool, project, request))
-    # A pool that has never had a node may yet get any, so it refuses no size.
-    need = sizing.fit(pool, wish) if pool.shapes.all() else need
+    sizing.unchecked(wish)
+    software = software_of(caller, project, request)
+    pool = pool_for(caller, project, request, software)
+    need, warnings = fitness.fit(pool, wish, software, "add --allow-incompatible")
+    software = software.on(pool)
+    if software.image_role == Job.ImageRole.IGNORED:
+        warnings.append(f"It runs on the hosts of pool {pool.name}: its image {software.image} is ignored.")
     if excess := over_limit(pool, project, request.mode, need.total_gpus):
         raise Conflict(excess, "never_fits")
     run_id, flow = request.id or uuid4(), request.flow or flow_name(request.command)
     job = _job(request, need, pool, f"{request.output_path or _default_output_path(flow)}/{run_id}")
+    software.assign(job)
     mismatch = job.is_sized and launcher_mismatch(" ".join(request.command), need.nodes, need.gpus or None)
     new_run = actions.NewRun(
         project,
@@ -112,7 +139,7 @@ def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None
         git=request.git,
         request={name: value for name, value in dataclasses.asdict(request).items() if name not in _NOT_SETTINGS},
         rerun_of=rerun_of,
-        warnings=[*request.warnings, *([mismatch] if mismatch else [])],
+        warnings=[*request.warnings, *warnings, *([mismatch] if mismatch else [])],
     )
     return actions.queue_run(caller, new_run)
 
@@ -143,7 +170,9 @@ def size_waiting_jobs() -> None:
     known: dict[int, Pool] = {}
     for job in waiting.select_related("run"):
         pool = known.get(job.pool_id) or known.setdefault(job.pool_id, pools.pools().get(pk=job.pool_id))
-        if need := sizing.try_fit(pool, CommandRequest([], **(job.run.request or {})).wish):
+        if need := sizing.try_fit(
+            pool, fitness.narrowed(pool, CommandRequest([], **(job.run.request or {})).wish, fitness.Software.of(job))
+        ):
             actions.divide(job, need.nodes, need.gpus)
 
 
@@ -173,15 +202,20 @@ def _default_output_path(name: str) -> str:
     return f"~/outputs/{folder or 'run'}"
 
 
-def suitability(pool: Pool, project: Project, request: CommandRequest) -> tuple[int, ...]:
+def suitability(pool: Pool, project: Project, request: CommandRequest, software: fitness.Software) -> tuple[int, ...]:
     """The first is whether it could ever run there."""
-    need = sizing.try_fit(pool, request.wish) if pool.shapes.all() else None
+    size = sizing.try_fit(pool, request.wish) if pool.shapes.all() else None
+    need = size and sizing.try_fit(pool, fitness.narrowed(pool, request.wish, software))
     free = [use.capacity.free for use in capacity.of_nodes(pool.nodes.all()) if use.node.is_online]
     roomy = sum(one.holds(capacity.Amount(*need[:3])) for one in free) if need else 0
     wants_gpus = request.gpus != 0
+    if wants_gpus and need and not pool.has_gpus and software.lock and not software.allows_incompatible:
+        # Simulated GPUs suit any torch, but must not hide that the real ones do not.
+        need = None if any(one.has_gpus for one in pools.pools()) and not request.pool else need
     return (
         bool(need and not over_limit(pool, project, request.mode, need.total_gpus)),
         bool(need),
+        bool(size),
         # Real GPUs for a GPU job, even if that means waiting; and none wasted on a CPU job.
         wants_gpus and pool.has_gpus,
         bool(need and (need.gpus or not wants_gpus)),

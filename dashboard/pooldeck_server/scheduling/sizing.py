@@ -21,6 +21,8 @@ class Wish:
     gpu_type: str = ""
     millicpus: int = 0
     memory_bytes: int = 0
+    # Those that its environment cannot run on.
+    barred_shapes: frozenset[int] = frozenset()
 
     def on(self, nodes: int, gpus_each: int) -> Need:
         return Need(gpus_each, self.millicpus, self.memory_bytes, nodes, self.gpu_type if gpus_each else "")
@@ -66,10 +68,21 @@ def try_fit(pool: Pool, wish: Wish) -> Need | None:
 
 def _supply(pool: Pool, wish: Wish) -> Counter[int]:
     supply: Counter[int] = Counter()
-    for shape in pool.shapes.all():
-        if wish.millicpus <= shape.cpus * 1000 and wish.memory_bytes <= shape.memory_bytes:
-            supply[_suitable_gpus(pool, shape, wish.gpu_type)] += shape.most_nodes
+    for shape in able_shapes(pool, wish):
+        supply[_suitable_gpus(pool, shape, wish.gpu_type)] += shape.most_nodes
     return supply
+
+
+def able_shapes(pool: Pool, wish: Wish) -> list[NodeShape]:
+    """Those that could take a part of it."""
+    return [
+        shape
+        for shape in pool.shapes.all()
+        if wish.millicpus <= shape.cpus * 1000
+        and wish.memory_bytes <= shape.memory_bytes
+        and shape.pk not in wish.barred_shapes
+        and (not wish.gpus or _suitable_gpus(pool, shape, wish.gpu_type))
+    ]
 
 
 def _suitable_gpus(pool: Pool, shape: NodeShape, gpu_type: str) -> int:

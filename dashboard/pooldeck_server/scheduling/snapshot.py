@@ -1,21 +1,25 @@
 """Reads a pool into the planner's terms, in a few queries of plain rows."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from django.db.models import Q
 
 from pooldeck_server.accounts.models import User
+from pooldeck_server.environments.models import Lock
 from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.runs.models import Attempt, Job
 from pooldeck_server.runs.selectors import open_attempts
+from pooldeck_server.scheduling import fitness
 from pooldeck_server.scheduling.policy.model import GpuState, JobState, Need, NodeState, Rules, Seat, Snapshot
 
 # For so long after an exit, memory that a GPU still shows is taken to be that task's, and about to return.
 CLEARING = timedelta(seconds=10)
 _NOT_PERMITTED = "Its owner may no longer submit to this pool. An admin can open the pool again."
 _NEED = ("gpus", "millicpus", "memory_bytes", "nodes", "gpu_type", "only_node__name", "only_gpu__index")
+_SOFTWARE = ("lock_id", "image", "image_role", "allows_incompatible")
 _STANDING = (
     "place_at",
     "waiting_since",
@@ -36,6 +40,7 @@ _COLUMNS = (
     "is_sized",
     "run__project_id",
     "run__owner_id",
+    *_SOFTWARE,
     *_STANDING,
     *_NEED,
 )
@@ -63,7 +68,7 @@ def take(pool: Pool, now: datetime) -> Snapshot:
     return Snapshot(
         now.timestamp(),
         [_node_state(node, cards[pk]) for pk, node in sorted(nodes.items(), key=lambda item: item[1].name)],
-        [*_jobs(pool, seats, placed_at, now), *leftovers],
+        [*_jobs(pool, nodes, seats, placed_at, now), *leftovers],
         rules,
         _cycle_spans(pool, datetime.fromtimestamp(rules.period_start(now.timestamp()), UTC), now),
     )
@@ -96,12 +101,30 @@ def _clearing(pool: Pool, booked: set[int], now: datetime) -> set[int]:
     return set(just_left.filter(gpus__occupied_by__gt="").values_list("gpus", flat=True)) - booked
 
 
-def _jobs(pool: Pool, seats: dict[int, list[Seat]], placed_at: dict[int, float], now: datetime) -> Iterator[JobState]:
+def _barring(pool: Pool, nodes: dict[int, Node]) -> Callable[..., frozenset[str]]:
+    """Jobs of one lock share the answer."""
+    shapes = pool.shapes.all()
+
+    @functools.cache
+    def barred(with_gpus: bool, lock_id: int, image: str, image_role: str, allows_incompatible: bool) -> frozenset[str]:
+        lock = Lock.objects.select_related("environment").get(pk=lock_id)
+        found = fitness.barred(fitness.Software(lock, image, image_role, "", allows_incompatible), shapes, with_gpus)
+        return frozenset(node.name for node in nodes.values() if node.shape_id in found)
+
+    return barred
+
+
+def _jobs(
+    pool: Pool, nodes: dict[int, Node], seats: dict[int, list[Seat]], placed_at: dict[int, float], now: datetime
+) -> Iterator[JobState]:
     jobs = Job.objects.filter(pool=pool, stage__in=[Job.Stage.QUEUED, Job.Stage.PLACED, Job.Stage.STOPPING])
     owners = User.objects.filter(pk__in=jobs.values("run__owner_id"))
     permitted = {owner.pk for owner in owners if pool.admits(owner)}
+    barred = _barring(pool, nodes)
     for row in jobs.values_list(*_COLUMNS, named=True):
         need = Need(*row[-len(_NEED) :])
+        if row.lock_id:
+            need = need._replace(barred=barred(bool(need.gpus), *(getattr(row, name) for name in _SOFTWARE)))
         is_paused, is_stopping = row.stop == Job.Stop.INTERRUPTED, row.stage == Job.Stage.STOPPING
         if row.run__owner_id not in permitted:
             hindrance = _NOT_PERMITTED

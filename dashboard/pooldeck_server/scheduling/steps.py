@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from django.db.models import Max
 
+from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits, steps
 from pooldeck.protocol.jobs import DEDICATED, HIGHEST_PRIORITY, MOST_GPUS, MOST_NODES, PATH_CHARS
 from pooldeck_server import live
@@ -15,7 +16,7 @@ from pooldeck_server.pools.models import DefaultPool, Pool
 from pooldeck_server.runs import actions, gangs, states
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Job, Run, State, Task
-from pooldeck_server.scheduling import admission, sizing
+from pooldeck_server.scheduling import admission, fitness
 from pooldeck_server.scheduling.policy.model import Need
 from pooldeck_server.steps import actions as step_actions
 from pooldeck_server.steps import selectors
@@ -30,6 +31,7 @@ LONGEST_DELAY = timedelta(days=7)
 class Route:
     pool: Pool
     need: Need
+    software: fitness.Software
     # What its owner should know about this choice.
     notices: list[str]
 
@@ -45,8 +47,7 @@ def _as_command(request: steps.StepRequest, nodes: int) -> admission.CommandRequ
         raise Refused(f"Its priority is within ±{HIGHEST_PRIORITY}, and each name up to {PATH_CHARS:,} characters.")
     if request.gpu_type and not request.gpus:
         raise Refused("A GPU type needs GPUs. Ask for some too.")
-    sizes = {"gpus": request.gpus * nodes, "nodes": nodes, "cpus": request.cpus, "memory_bytes": request.memory_bytes}
-    return admission.CommandRequest([], gpu_type=request.gpu_type, **sizes)  # type: ignore[arg-type]
+    return admission.CommandRequest([], gpus=request.gpus * nodes, nodes=nodes, gpu_type=request.gpu_type, cpus=request.cpus, memory_bytes=request.memory_bytes, lock=request.lock, image=request.image, allow_incompatible=request.allow_incompatible)
 
 
 def route(caller: Caller, project: Project, request: steps.StepRequest, nodes: int = 1) -> Route:
@@ -54,7 +55,8 @@ def route(caller: Caller, project: Project, request: steps.StepRequest, nodes: i
     caller.require_role(project, Role.MEMBER)
     try:
         return _route(caller, project, request, nodes)
-    except Refused as refusal:
+    except PooldeckError as error:
+        refusal = error if isinstance(error, Refused) else Refused(str(error))
         raise type(refusal)(f"Step {request.step[:80]} cannot run. {refusal}", refusal.code) from None
 
 
@@ -64,36 +66,38 @@ def _route(caller: Caller, project: Project, request: steps.StepRequest, nodes: 
     default = DefaultPool.objects.filter(project=project).values_list("pool_id", flat=True).first()
     is_hinted = bool(request.hint) and Pool.objects.filter(name=request.hint.strip().lower()).exists()
 
+    software = admission.software_of(caller, project, command, request.is_baked)
+
     def rank(pool: Pool) -> tuple[int, ...]:
-        fits, *rest = admission.suitability(pool, project, command)
-        is_able = fits and (pool.runs_images_on_host or not request.image)
-        return is_able, fits, pool.backend == request.backend, pool.pk == default, *rest
+        fits, *rest = admission.suitability(pool, project, command, software)
+        return fits, pool.backend == request.backend, pool.pk == default, *rest
 
     name = request.pool or (request.hint if is_hinted else "")
     pool = admission.permitted_pool(caller, name) if name else max(admission.permitted_pools(caller), key=rank)
-    need = _fit(caller, pool, project, command, is_chosen=not name)
-    notices = []
+    need, warnings = _fit(caller, pool, project, command, software, is_chosen=not name)
+    software, notices = software.on(pool), [f"Step {request.step}: {warning}" for warning in warnings]
     if request.hint and not name:
         notices.append(f"There is no pool named {request.hint!r}, so step {request.step} runs on pool {pool.name}.")
-    if request.image and not pool.runs_images_on_host:
-        raise Conflict(
-            f"It names an image, and pool {pool.name} runs no containers. Leave the image out, or have an admin "
-            'turn on "Run image tasks on the host" in the pool\'s settings.',
-            "no_containers",
-        )
-    if request.image:
+    if software.image_role == Job.ImageRole.IGNORED:
         notices.append(
             f"Step {request.step} runs on the hosts of pool {pool.name}: its image {request.image} is ignored."
         )
-    return Route(pool, need, notices)
+    return Route(pool, need, software, notices)
 
 
-def _fit(caller: Caller, pool: Pool, project: Project, command: admission.CommandRequest, is_chosen: bool) -> Need:
+def _fit(
+    caller: Caller,
+    pool: Pool,
+    project: Project,
+    command: admission.CommandRequest,
+    software: fitness.Software,
+    is_chosen: bool,
+) -> tuple[Need, list[str]]:
     if is_chosen and command.gpus and pool.shapes.all() and not any(shape.gpus for shape in pool.shapes.all()):
         raise Conflict(
             "It asks for a GPU, and none of your pools has any. Add a GPU node under Compute > Pools.", "never_fits"
         )
-    need = sizing.fit(pool, command.wish) if pool.shapes.all() else sizing.unchecked(command.wish)
+    need, warnings = fitness.fit(pool, command.wish, software, f"set {steps.OVERRIDE_VARIABLE}=1")
     if excess := admission.over_limit(pool, project, DEDICATED, need.total_gpus):
         raise Conflict(excess, "never_fits")
     if caller.task and _is_in_its_own_way(caller.task.run_id, pool, need):
@@ -102,7 +106,7 @@ def _fit(caller: Caller, pool: Pool, project: Project, command: admission.Comman
             "would wait for ever. Submit the flow itself without --gpus and --memory.",
             "never_fits",
         )
-    return need
+    return need, warnings
 
 
 def _is_in_its_own_way(holder_id: int, pool: Pool, need: Need) -> bool:
@@ -164,10 +168,11 @@ def _queue(run: Run, ranks: list[Task], chosen: Route, new: steps.StepJob, now: 
         millicpus=need.millicpus,
         memory_bytes=need.memory_bytes,
         priority=new.request.priority,
-        image=new.request.image,
         is_retried_by_flow=new.may_retry,
         attempt_number=Attempt.objects.filter(task__in=ranks).aggregate(last=Max("number", default=0))["last"],
     )
+    chosen.software.assign(job)
+    run.locks.add(*filter(None, [job.lock]))
     if delay:
         job.not_before, job.delay_reason = now + timedelta(seconds=delay), "It waits out the pause of its @retry."
     former = ranks[0].job

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.conf import settings
 
-from pooldeck.protocol import limits
+from pooldeck.protocol import environments, limits
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Role
@@ -27,6 +27,8 @@ _DATASTORE_UPLOAD = re.compile(r"/metaflow/([^/]+)/files/.+")
 def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
     """Raises Refused, so that a sender who may not upload hears that, and not that the body is too large."""
     file_upload, datastore_upload = _FILE_UPLOAD.fullmatch(path), _DATASTORE_UPLOAD.fullmatch(path)
+    if path == "/api/v1/locks/" and isinstance(identify(authorization), Caller):
+        return environments.LOCK_BYTES
     if not (file_upload or datastore_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):
         return settings.DATA_UPLOAD_MAX_MEMORY_SIZE
     if not isinstance(caller := identify(authorization), Caller):

@@ -155,7 +155,9 @@ def _resolve(caller: Caller, topic: str) -> Stream | StepCard | None:
     if view == step_cards.TOPIC and key == str((card := step_cards.card(caller, key)).pk):
         return card
     about, _, run_id = topic.rpartition("/")
-    if topic in (live.RUNS, live.POOLS) or (about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id):
+    if topic in (live.RUNS, live.POOLS, live.ENVIRONMENTS) or (
+        about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id
+    ):
         return None
     raise NotFound("There is no such topic. docs/protocol.md lists them.")
 

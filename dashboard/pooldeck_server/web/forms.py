@@ -71,12 +71,22 @@ class PoolForm(forms.Form):
     )
     runs_images_on_host = forms.BooleanField(
         label="Run image tasks on the host",
-        help_text="A task that names a container image then runs in the node's own Python. Otherwise it is refused.",
+        help_text="A task that names an image then runs without it. Otherwise it needs a node with podman or Docker.",
         required=False,
     )
+    registry = forms.CharField(
+        label="Registry for baked images",
+        help_text="For --environment=fast-bakery. Without one, each node builds the environment.",
+        required=False,
+        widget=forms.TextInput({"placeholder": "registry.example.com/team"}),
+    )
+    base_image = forms.CharField(label="Base image", help_text="Baked images are made from it.", required=False)
 
     def __init__(self, pool: Pool, data: Any) -> None:
-        initial = {name: getattr(pool, name) for name in ("access", "runs_images_on_host", *Pool.RANGES)}
+        initial = {
+            name: getattr(pool, name)
+            for name in ("access", "runs_images_on_host", "registry", "base_image", *Pool.RANGES)
+        }
         initial["submitters"] = pool.submitters.all()
         super().__init__(data, initial=initial | {f"quota_{one.project_id}": one.gpus for one in pool.quotas.all()})
         self._projects = {f"quota_{project.pk}": project for project in Project.objects.order_by("name")}
@@ -88,7 +98,7 @@ class PoolForm(forms.Form):
             "Access": ["access", "submitters"],
             "Sharing": ["period_seconds", "cycle_seconds", "cycle_share_percent", "dedicated_gpus"],
             "Stopping": ["grace_seconds", "lease_seconds"],
-            "Images": ["runs_images_on_host"],
+            "Images": ["registry", "base_image", "runs_images_on_host"],
             "GPU quota of each project": list(self._projects),
         }
         return {title: [self[name] for name in group] for title, group in names.items()}

@@ -1,15 +1,28 @@
 """A plugin with the name of one of Metaflow's replaces it."""
 
 # Not the module: Metaflow would offer that as one of its own.
-from metaflow_extensions.pooldeck.settings import ON, current
+from metaflow_extensions.pooldeck.settings import ON, can_solve, current, is_in_step
 
 _HOME = "metaflow_extensions.pooldeck"
+_DECLARING, _KINDS = f"{_HOME}.environments.decorators", f"{_HOME}.environments.kinds"
 
 # A flow that names these must import, whether or not its user has signed in.
 STEP_DECORATORS_DESC = [
     ("pool", f"{_HOME}.decorators.PoolDecorator"),
     ("gpu_profile_internal", f"{_HOME}.profilers.decorator.GpuProfileDecorator"),
+    ("anaconda", f"{_DECLARING}.AnacondaStep"),
+    ("conda", f"{_DECLARING}.CondaStep"),
+    ("pypi", f"{_DECLARING}.PypiStep"),
 ]
+FLOW_DECORATORS_DESC = [
+    ("anaconda_base", f"{_DECLARING}.AnacondaFlow"),
+    ("conda_base", f"{_DECLARING}.CondaFlow"),
+    ("pypi_base", f"{_DECLARING}.PypiFlow"),
+]
+ENVIRONMENTS_DESC = [("anaconda", f"{_KINDS}.Anaconda"), ("fast-bakery", f"{_KINDS}.FastBakery")]
+
+if current.mode == ON and (is_in_step() or can_solve()):
+    ENVIRONMENTS_DESC += [("conda", f"{_KINDS}.Conda"), ("pypi", f"{_KINDS}.Pypi")]
 
 if current.mode == ON:
     STEP_DECORATORS_DESC += [

@@ -91,12 +91,24 @@ def _environment(spec: dict[str, Any], rank: int) -> dict[str, str]:
     return env
 
 
-def main() -> None:
-    spec = json.loads(_fetch(sys.argv[1]))
-    if not spec["executable"] and importlib.util.find_spec("requests") is None:
+def _add_requests() -> None:
+    """In an image, as Metaflow itself would, but only for this task."""
+    import subprocess
+
+    if "POOLDECK_IMAGE" not in os.environ:
         sys.exit(
             f"PooldeckError: Metaflow needs `requests`. On the node, run `{sys.executable} -m pip install requests`."
         )
+    folder = Path(".mf_requests").absolute()
+    if subprocess.call([sys.executable, "-m", "pip", "install", "--quiet", "--target", str(folder), "requests"]):
+        sys.exit("PooldeckError: Metaflow needs `requests`, which pip could not install here. Add it to the image.")
+    os.environ["PYTHONPATH"] += f"{os.pathsep}{folder}"
+
+
+def main() -> None:
+    spec = json.loads(_fetch(sys.argv[1]))
+    if not spec["executable"] and importlib.util.find_spec("requests") is None:
+        _add_requests()
     # A real folder, since Metaflow finds the rest of the package through its `..`.
     Path(LIBRARY).mkdir()
     for part in _library(spec).iterdir():

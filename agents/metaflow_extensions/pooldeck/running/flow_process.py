@@ -18,6 +18,7 @@ from metaflow.runtime import TaskFailed
 
 from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.decorators import PoolDecorator, PoolError
+from metaflow_extensions.pooldeck.environments.kinds import Anaconda
 from metaflow_extensions.pooldeck.link import BRIEF_PATIENCE_SECONDS
 from metaflow_extensions.pooldeck.running.local_step import LocalStep
 from metaflow_extensions.pooldeck.running.pool_steps import PoolStep, PoolSteps
@@ -31,7 +32,7 @@ from pooldeck.sdk.courier_link import PATIENCE_SECONDS
 from pooldeck.sdk.notices import never_raises, say
 
 
-def prepare(flow: Any, datastore: Any, metadata: Any, options: dict[str, Any]) -> None:
+def prepare(flow: Any, datastore: Any, metadata: Any, environment: Any, options: dict[str, Any]) -> None:
     """Before the run is made, so that one which could not finish is never begun."""
     if options.get("skip_decorator_hooks"):
         return
@@ -53,10 +54,12 @@ def prepare(flow: Any, datastore: Any, metadata: Any, options: dict[str, Any]) -
     notices += [f"Pools ignore these options: {', '.join(one.ignored)}." for one in decorators if one.ignored]
     for notice in dict.fromkeys(notices):
         say(notice)
+    if isinstance(environment, Anaconda):
+        environment.build()
 
 
 class FlowProcess:
-    def __init__(self, flow: Any, graph: Any, datastore: Any, metadata: Any, package: Any) -> None:
+    def __init__(self, flow: Any, graph: Any, datastore: Any, metadata: Any, environment: Any, package: Any) -> None:
         self._flow, self._metadata, self._link = flow, metadata, metadata.link
         self._api = Api(SignIn(settings.current.url, settings.current.token))
         self._pool_steps = PoolSteps(self._link, datastore, package)
@@ -68,7 +71,8 @@ class FlowProcess:
         # Its courier is a process, and so can report that this one was killed.
         self._session = starting.open_session(self._opening(metadata.led_run), self._api.url)
         starting.record_provenance(self._session, with_git=True)
-        self._link.describe([steps.GraphStep(node.name, node.type, node.out_funcs, node.doc or "") for node in graph])
+        described = [steps.GraphStep(node.name, node.type, node.out_funcs, node.doc or "") for node in graph]
+        self._link.describe(described, plan.lock_ids if (plan := getattr(environment, "plan", None)) else [])
 
     def _opening(self, attempt: str, task: int = 0) -> Opening:
         place = (self._metadata.led_run, self._link.project, self._flow.name, os.uname().nodename)

@@ -147,6 +147,11 @@ class NewJob(NewGang):
     memory_bytes = serializers.IntegerField(required=False, min_value=0, max_value=limits.INTEGER)
     code_sha256 = serializers.CharField(required=False, max_length=64, help_text="Of a zip uploaded to the project.")
     git = GitState(required=False, help_text="Of the repository that the code came from.")
+    lock = serializers.IntegerField(required=False, min_value=1, max_value=limits.INTEGER, help_text="From `locks/`.")
+    image = serializers.CharField(required=False, help_text="A container image to run in.")
+    allow_incompatible = serializers.BooleanField(
+        required=False, help_text="Although its torch does not suit the GPUs."
+    )
 
     def validate_command(self, command: list[str]) -> list[str]:
         if not command[0].strip():

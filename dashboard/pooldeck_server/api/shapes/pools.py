@@ -51,6 +51,7 @@ class NodeSerializer(serializers.ModelSerializer):
             *("id", "name", "pool", "state", "last_seen_at", "clock_skew_seconds", "unreadable_messages"),
             *("agent_version", "isolated", "hostname", "os", "platform", "glibc", "python", "cpus", "memory_bytes"),
             *("driver", "cuda", "gpu_error", "gpus", "address", "interfaces", "cordon", "cordon_reason"),
+            *("container_engine", "image_builder"),
         ]
 
     def get_cordon(self, node: Node) -> str:
@@ -72,7 +73,7 @@ class PoolSerializer(serializers.ModelSerializer):
         model = Pool
         fields = [
             *("name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
-            "runs_images_on_host",
+            *("runs_images_on_host", "registry", "base_image"),
             *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
         ]
 
@@ -105,6 +106,8 @@ class PoolEventSerializer(serializers.ModelSerializer):
 class PoolChange(Input):
     access = serializers.ChoiceField(Pool.Access.choices, required=False)
     runs_images_on_host = serializers.BooleanField(required=False)
+    registry = serializers.CharField(required=False, allow_blank=True, help_text="For baked images.")
+    base_image = serializers.CharField(required=False, allow_blank=True)
     submitters = serializers.ListField(child=serializers.CharField(max_length=150), required=False, max_length=10_000)
     quotas = serializers.DictField(
         child=serializers.IntegerField(allow_null=True, min_value=0, max_value=MOST_GPUS),

@@ -36,6 +36,7 @@ class AttemptSerializer(serializers.ModelSerializer):
             *("id", "number", "state", "node", "host", "gpus", "work_dir", "unix_account"),
             *("assigned_at", "started_at", "ended_at", "duration_seconds"),
             *("end_reason", "exit_code", "signal", "message", "stderr_tail", "facts", "metrics", "delivery"),
+            *("build", "probe"),
         ]
 
     @extend_schema_field({"type": "object", "additionalProperties": NUMBER})
@@ -52,7 +53,7 @@ class JobSerializer(serializers.ModelSerializer):
         model = Job
         fields = [
             *("nodes", "gpus", "gpu_type", "cpus", "memory_bytes", "mode", "priority", "retries", "retries_used"),
-            *("output_path", "waiting_reason", "created_at"),
+            *("output_path", "lock", "image", "waiting_reason", "created_at"),
         ]
 
 

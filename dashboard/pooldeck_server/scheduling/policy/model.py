@@ -21,6 +21,8 @@ class Need(NamedTuple):
     gpu_type: str = ""
     only_node: str | None = None
     only_gpu: int | None = None
+    # The nodes that its environment or image cannot run on.
+    barred: frozenset[str] = frozenset()
 
     @property
     def total_gpus(self) -> int:

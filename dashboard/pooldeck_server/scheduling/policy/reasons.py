@@ -90,7 +90,9 @@ def obstacle(need: Need, rooms: Sequence[Room]) -> str:
     if need.only_node:
         return f"{need.only_node} no longer has what this job asks for. Cancel the run."
     missing = counted(need.nodes - len(large), "more node" if large else "node") if need.nodes > 1 else "a node"
-    return f"Waiting for {missing} with {need.each} to join the pool."
+    return (
+        f"Waiting for {missing} with {need.each}{' that suits its environment' * bool(need.barred)} to join the pool."
+    )
 
 
 def _whole(room: Room) -> Space:

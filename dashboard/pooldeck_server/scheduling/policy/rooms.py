@@ -72,6 +72,8 @@ class Room:
     def fits(self, space: Space, need: Need, stays: bool = False) -> bool:
         """A job that `stays` must also leave alone what is held."""
         gpus, millicpus, memory_bytes = need[:3]
+        if self.node.name in need.barred:
+            return False
         if gpus and (space.gpus & self.suitable(need)).bit_count() < gpus:
             return False
         if (millicpus and millicpus > space.millicpus) or (memory_bytes and memory_bytes > space.memory_bytes):

@@ -41,6 +41,12 @@ STATE_ICONS = {
     "cordoned": "fence",
     "draining": "fence",
     "drained": "fence",
+    "ok": "circle-check",
+    "unknown": "circle-help",
+    "warning": "triangle-alert",
+    "incompatible": "circle-x",
+    "added": "circle-plus",
+    "changed": "circle-arrow-right",
 }
 
 register.filter("bytes", lambda size: "Unavailable" if size is None else units.format_bytes(size))

@@ -11,10 +11,10 @@ import sys
 import urllib.request
 from dataclasses import dataclass
 
+from pooldeck.envs.torch_builds import INDEX_VARIABLE, PYTORCH_INDEX
 from pooldeck.errors import PooldeckError
 from pooldeck.gpus import nvml
 
-PYTORCH_INDEX = "https://download.pytorch.org/whl"
 PINNED = "2.13.0"
 CPU_SIZE, CUDA_SIZE = "about 200 MB", "about 3 GB"
 
@@ -86,6 +86,11 @@ def plan(survey: nvml.Survey, override: str, index: str) -> Plan:
     )
 
 
+def own_plan() -> Plan:
+    override = os.environ.get("POOLDECK_TORCH", "").strip().lower()
+    return plan(nvml.survey(), override, os.environ.get(INDEX_VARIABLE) or PYTORCH_INDEX)
+
+
 def _answers(url: str) -> bool:
     try:
         with urllib.request.urlopen(url, timeout=5):
@@ -108,8 +113,7 @@ def install(replace: bool, dry_run: bool) -> None:
     if present and not replace:
         print(f"Using torch {importlib.metadata.version('torch')}, which is already there.")
         return
-    override = os.environ.get("POOLDECK_TORCH", "").strip().lower()
-    chosen = plan(nvml.survey(), override, os.environ.get("POOLDECK_TORCH_INDEX") or PYTORCH_INDEX)
+    chosen = own_plan()
     print(f"{'Would install' if dry_run else 'Installing'} {chosen.description}.", flush=True)
     for command in _commands(chosen, present):
         if dry_run:

@@ -1,0 +1,82 @@
+"""Each step's process loads these too, in an environment that has none of our solvers."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any, Iterator
+
+from metaflow.exception import MetaflowException
+from metaflow.metaflow_environment import MetaflowEnvironment
+
+from metaflow_extensions.pooldeck import settings
+
+if TYPE_CHECKING:
+    from metaflow_extensions.pooldeck.environments.plan import Plan
+
+
+class EnvironmentRefused(MetaflowException):
+    headline = "Environment"
+
+
+@contextlib.contextmanager
+def in_metaflows_words() -> Iterator[None]:
+    from pooldeck.errors import PooldeckError
+
+    try:
+        yield
+    except (PooldeckError, OSError) as error:
+        # Metaflow takes an asterisk for bold type, and pins are full of them.
+        print(error, file=sys.stderr)
+        raise EnvironmentRefused("The flow was not started, for the reason above.") from None
+
+
+class Anaconda(MetaflowEnvironment):
+    TYPE = "anaconda"
+    bakes = False
+    plan: Plan | None = None
+
+    def __init__(self, flow: Any) -> None:
+        self._flow, self._has_server = flow, False
+
+    def validate_environment(self, echo: Any, datastore_type: str) -> None:
+        self._has_server = settings.current.mode == settings.ON and datastore_type == "pooldeck"
+
+    def decospecs(self) -> tuple[str, ...]:
+        return ("conda",)
+
+    def pylint_config(self) -> list[str]:
+        return ["--disable=F0401"]
+
+    def init_environment(self, echo: Any) -> None:
+        """In the flow's own process, before it runs."""
+        if not settings.can_solve():
+            raise EnvironmentRefused(
+                f"--environment={self.TYPE} needs all of Pooldeck, on Python 3.11 or later, and this is only its SDK. "
+                "Start the flow where the `pooldeck env` command works."
+            )
+        from metaflow_extensions.pooldeck.environments.plan import Plan
+
+        with in_metaflows_words():
+            self.plan = Plan(self._flow, self._has_server, self.bakes, getattr(self, "_force_rebuild", False))
+        if not self._has_server:
+            self.build()
+
+    def build(self) -> None:
+        """With a server, only once the pools have accepted every step."""
+        with in_metaflows_words():
+            if self.plan:
+                self.plan.build()
+
+
+class FastBakery(Anaconda):
+    TYPE = "fast-bakery"
+    bakes = True
+
+
+class Conda(Anaconda):
+    TYPE = "conda"
+
+
+class Pypi(Anaconda):
+    TYPE = "pypi"

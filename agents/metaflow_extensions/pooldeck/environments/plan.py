@@ -1,0 +1,150 @@
+"""Each step's lock, for this machine or for its pool. Only the flow's own process imports this."""
+
+from __future__ import annotations
+
+import dataclasses
+import fcntl
+import sys
+from typing import IO, Any
+
+from metaflow_extensions.pooldeck import settings
+from metaflow_extensions.pooldeck.decorators import PoolDecorator
+from pooldeck.client.api import Api, ApiError
+from pooldeck.client.config import SignIn
+from pooldeck.envs import building, credentials, sharing, targets
+from pooldeck.envs.reading import decorators
+from pooldeck.envs.store import Built, Store
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.environments import Declaration, Lock, Target, digest
+from pooldeck.protocol.steps import StepRequest
+from pooldeck.sdk.notices import say
+
+_NAMES = ("conda", "anaconda", "pypi")
+
+
+@dataclasses.dataclass
+class Placed:
+    declared: Declaration
+    lock: Lock
+    # On the server.
+    id: int | None
+    # Empty for a step that runs here.
+    pool: str = ""
+    base_image: str = ""
+    baked_image: str = ""
+
+
+class Plan:
+    def __init__(self, flow: Any, has_server: bool, bakes: bool, again: bool) -> None:
+        self._api = Api(SignIn(settings.current.url, settings.current.token)) if has_server else None
+        self._bakes, self._again, self._store = bakes, again, Store()
+        self._locks: dict[str, tuple[Lock, int | None]] = {}
+        self._built: dict[str, Built] = {}
+        self._held: list[IO[str]] = []
+        self._steps: dict[str, Placed] = {}
+        self._own_target = targets.own()
+        base = [one for name in _NAMES for one in flow._flow_decorators.get(f"{name}_base", [])]
+        for step in flow:
+            self._add(flow.name, step, base)
+
+    def _add(self, flow_name: str, step: Any, base: list[Any]) -> None:
+        own = [
+            one
+            for one in step.decorators
+            if one.name in _NAMES and any(value not in (None, {}) for value in one.attributes.values())
+        ]
+        on_pool = next((one for one in step.decorators if isinstance(one, PoolDecorator)), None)
+        request = on_pool.request() if on_pool and self._api else None
+        if request and request.image and not (base or own):
+            return
+        given = [(one.name, one.attributes) for one in (*base, *own)]
+        if not any(options.get("python") for _, options in given):
+            # Artifacts are pickles, which the flow's own process reads too.
+            given.insert(0, ("conda_base", {"python": "{}.{}".format(*sys.version_info)}))
+        try:
+            declared = decorators.declare(f"{flow_name}/{step.name}" if own else flow_name, given)
+        except ValueError as error:
+            raise PooldeckError(f"Step {step.name}: {error}") from None
+        if declared:
+            pool, target = self._place(request) if request else ("", self._own_target)
+            self._steps[step.name] = Placed(
+                declared, *self._lock(declared, target), pool, request.image if request else ""
+            )
+
+    def _place(self, request: StepRequest) -> tuple[str, Target]:
+        assert self._api
+        size = {
+            "gpus": request.gpus,
+            "gpu_type": request.gpu_type or None,
+            "cpus": request.cpus,
+            "memory_bytes": request.memory_bytes,
+        }
+        name = request.pool or request.hint or None
+        try:
+            pool, target = sharing.pool_target(
+                self._api, settings.current.project, bool(request.image), pool=name, **size
+            )
+        except ApiError:
+            # A queue's name need not be a pool's.
+            if request.pool or not request.hint:
+                raise
+            return self._place(dataclasses.replace(request, hint=""))
+        return pool["pool"], target
+
+    def _lock(self, declared: Declaration, target: Target) -> tuple[Lock, int | None]:
+        key = digest([digest(declared), dataclasses.replace(target, python="")])
+        if key not in self._locks:
+            if self._api:
+                lock, record = sharing.lock_for(self._api, settings.current.project, declared, target, self._again)
+            else:
+                lock, record = building.lock_for(declared, target, self._store, self._again), {}
+            self._locks[key] = lock, record.get("id")
+            for notice in (*declared.notices, *lock.notices):
+                say(credentials.scrub(notice))
+        return self._locks[key]
+
+    @property
+    def lock_ids(self) -> list[int]:
+        return [number for _, number in self._locks.values() if number]
+
+    def amended(self, request: StepRequest) -> StepRequest:
+        placed = self._steps.get(request.step)
+        if placed and placed.baked_image:
+            return dataclasses.replace(
+                request, lock=placed.id, pool=placed.pool, image=placed.baked_image, is_baked=True
+            )
+        return dataclasses.replace(request, lock=placed.id) if placed else request
+
+    def build(self) -> None:
+        baked: dict[tuple[Any, ...], str] = {}
+        for name, placed in self._steps.items():
+            if placed.pool and self._bakes:
+                key = (placed.id, placed.pool, placed.base_image)
+                placed.baked_image = baked[key] = baked[key] if key in baked else self._bake(placed)
+            self.built(name)
+
+    def built(self, step: str) -> Built | None:
+        """None unless the step runs here, in an environment."""
+        placed = self._steps.get(step)
+        if placed is None or placed.pool:
+            return None
+        if placed.lock.key not in self._built:
+            built = self._built[placed.lock.key] = building.build(placed.lock, self._store, declared=placed.declared)
+            self._held.append(built.use_file.open("a"))
+            fcntl.flock(self._held[-1], fcntl.LOCK_SH)
+        return self._built[placed.lock.key]
+
+    def _bake(self, placed: Placed) -> str:
+        from pooldeck.cli import following
+
+        assert self._api
+        options = {"pool": placed.pool, "base_image": placed.base_image or None, "again": self._again}
+        answer = self._api.post(f"locks/{placed.id}/images/", **options)
+        if answer["run"]:
+            run = self._api.get(f"runs/{answer['run']}/")
+            say(f"Baking {answer['image']} on pool {placed.pool}: {run['url']}")
+            *_, run = following.updates(self._api, run)
+            if run["state"] != "completed":
+                raise PooldeckError(f"The image was not baked. {run['cause'] or 'Its run was cancelled.'}")
+        say(answer["notice"] or f"Steps of {placed.declared.name} run in {answer['image']}.")
+        return answer["image"]

@@ -1,0 +1,256 @@
+"""`pooldeck env`, and the environment of a submitted command."""
+
+import dataclasses
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pooldeck.cli.common import AsJson, Project, connect, inert, notify, print_json
+from pooldeck.client.api import Api
+from pooldeck.errors import PooldeckError
+from pooldeck.protocol.names import clean_name
+from pooldeck.protocol.units import counted
+
+if TYPE_CHECKING:
+    from pooldeck.envs.checks import Verdict
+    from pooldeck.envs.sharing import Shared
+    from pooldeck.protocol.environments import Declaration, Lock
+
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE",
+        help="A requirements file, a conda file, pyproject.toml[EXTRAS], a flow.py[STEP], or an image's name.",
+    ),
+]
+Upgrade = Annotated[bool, typer.Option("--upgrade", help="Solve again, although the file has not changed.")]
+
+
+def _read(file: str) -> "Declaration":
+    from pooldeck.envs import reading
+
+    return reading.read(file)
+
+
+def _note(notices: list[str]) -> None:
+    from pooldeck.envs.credentials import scrub
+
+    for notice in notices:
+        notify(f"Note: {scrub(notice)}")
+
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        lines = value if isinstance(value, list) else str(value or "").splitlines()
+        for number, line in enumerate(lines or ["–"]):
+            print(inert(f"{'' if number else f'{name}:':{width}}{line}".rstrip()))
+
+
+def inspect(file: File, as_json: AsJson = False) -> None:
+    """Show what a file declares. It needs no server or network."""
+    from pooldeck.envs import credentials, evidence
+
+    declared = credentials.public(_read(file))
+    torch = evidence.in_declaration(declared)
+    fields: dict[str, Any] = {
+        "kind": declared.kind,
+        "python": declared.python or None,
+        "packages": [*declared.conda, *declared.pypi, *declared.folders],
+        "indexes": list(dict.fromkeys(index.url for index in declared.indexes)),
+        "channels": declared.channels,
+        "image": declared.image or None,
+    }
+    if as_json:
+        build = {
+            "version": torch.version,
+            "cuda": torch.cuda if torch.origin else "",
+            "variant": torch.variant if torch.origin else "",
+        }
+        return print_json(
+            fields | {"torch": {name: value or None for name, value in build.items()}, "notices": declared.notices}
+        )
+    shown = {name: value for name, value in fields.items() if value or name not in ("channels", "image")}
+    cuda = torch.cuda or (f"none ({torch.variant})" if torch.variant else "not settled")
+    _print_fields(shown | {"torch": torch.origin and f"version {torch.version or 'not settled'}, cuda {cuda}"})
+    _note(declared.notices)
+    return None
+
+
+def _lock_for_pool(
+    api: Api, project: str, declared: "Declaration", upgrade: bool = False, in_image: bool = False, **job: Any
+) -> tuple[dict[str, Any], "Shared"]:
+    from pooldeck.envs import locking, sharing
+
+    pool, target = sharing.pool_target(api, project, in_image, **job)
+    if pool["is_assumed"]:
+        _note([f"Pool {pool['pool']} has had no node yet, so the lock is for the usual kind."])
+    return pool, sharing.lock_for(
+        api, project, locking.with_own_python(declared) if in_image else declared, target, upgrade
+    )
+
+
+def for_job(api: Api, project: str, file: str, image: str | None, as_json: bool, **job: Any) -> dict[str, Any]:
+    """What a job's request says of its environment."""
+    declared = _read(file)
+    if declared.image:
+        if image:
+            raise PooldeckError("--env names an image too. Give only --image.")
+        return {"image": declared.image}
+    _, shared = _lock_for_pool(api, project, declared, in_image=bool(image), **job)
+    _note([] if as_json else declared.notices + shared.lock.notices)
+    return {"lock": shared.record["id"], "image": image}
+
+
+def _lock_here(declared: "Declaration", upgrade: bool) -> "Lock":
+    from pooldeck.envs import building, store, targets
+
+    return building.lock_for(declared, targets.own(), store.Store(), upgrade)
+
+
+def _is_signed_in() -> bool:
+    from pooldeck.client.config import current_sign_in
+
+    return bool(current_sign_in().token)
+
+
+def lock(
+    file: File,
+    pool: Annotated[str | None, typer.Option(help="Default: the pool that `submit` would choose.")] = None,
+    here: Annotated[
+        bool, typer.Option("--here", help="For this machine, with no server. Default if not signed in.")
+    ] = False,
+    project: Project = "default",
+    upgrade: Upgrade = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write the lock to this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fix each package's version, hash and source, for a pool's nodes."""
+    import json
+
+    from pooldeck.envs import evidence, targets
+
+    declared = _read(file)
+    if here and pool:
+        raise PooldeckError("A lock is either for a pool or for this machine. Leave out --pool or --here.")
+    if here or not (pool or _is_signed_in()):
+        made = _lock_here(declared, upgrade)
+        record: dict[str, Any] = {"key": made.key, "lock": dataclasses.asdict(made)}
+    else:
+        _, (made, record) = _lock_for_pool(connect(), clean_name(project, "project"), declared, upgrade, pool=pool)
+    if output:
+        output.write_text(json.dumps(record["lock"], indent=1) + "\n")
+    if as_json:
+        return print_json(record)
+    width = max((len(package.name) + len(package.version) for package in made.packages), default=0) + 3
+    for package in made.packages:
+        print(inert(f"{f'{package.name} {package.version}':{width}}{package.source}"))
+    torch = str(evidence.in_lock(made))
+    parts = [
+        counted(len(made.packages), "package"),
+        *([f"Python {made.python}"] if made.python else []),
+        *([torch] if torch else []),
+    ]
+    print(
+        f"Lock {made.key[:8]} for {targets.describe(made.target)}: {', '.join(parts)}. {record.get('url', '')}".strip()
+    )
+    _note(declared.notices + made.notices)
+    return None
+
+
+def check(
+    file: File,
+    pool: Annotated[str | None, typer.Option(help="Lock for this pool, and check against its nodes.")] = None,
+    driver: Annotated[str | None, typer.Option(help="NVIDIA's driver, such as 535.104. Needs no server.")] = None,
+    capability: Annotated[str | None, typer.Option(help="The GPU's compute capability, such as 8.6.")] = None,
+    project: Project = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Say whether its torch can use the GPUs. Exits 1 only if it is incompatible."""
+    from pooldeck.envs import checks
+
+    if bool(pool) == bool(driver or capability):
+        raise typer.BadParameter("Give either --pool, or --driver and --capability as nvidia-smi shows them.")
+    try:
+        declared = _read(file)
+        verdict = _check_pool(declared, project, pool) if pool else _check_machine(declared, driver, capability)
+    except PooldeckError as error:
+        notify(str(error))
+        raise typer.Exit(2) from None
+    fields = {"verdict": verdict.verdict, "reason": verdict.reason, "fix": verdict.fix or None}
+    print_json(fields) if as_json else _print_fields(fields)
+    sys.exit(int(verdict.verdict == checks.INCOMPATIBLE))
+
+
+def _check_pool(declared: "Declaration", project: str, pool: str) -> "Verdict":
+    from pooldeck.envs.checks import Verdict
+
+    chosen, shared = _lock_for_pool(connect(), clean_name(project, "project"), declared, pool=pool)
+    found = next(one for one in shared.record["verdicts"] if one["pool"] == chosen["pool"])
+    return Verdict(found["verdict"], found["reason"], found["fix"])
+
+
+def _check_machine(declared: "Declaration", driver: str | None, capability: str | None) -> "Verdict":
+    from pooldeck.envs import checks, evidence
+
+    driver, capability = (driver or "").strip(), (capability or "").strip().lower()
+    if found := re.fullmatch(r"(?:sm_?)?(\d{1,2})(\d)", capability):
+        capability = f"{found[1]}.{found[2]}" if "sm" in capability or int(capability) > 20 else capability
+    if driver and not re.fullmatch(r"\d{3,4}(\.\d{1,4}){0,2}", driver):
+        raise PooldeckError(
+            f"{driver[:40]!r} is no driver version. Give nvidia-smi's, such as 535.104.05, not its CUDA."
+        )
+    if capability and not re.fullmatch(r"\d{1,2}(\.\d)?", capability):
+        raise PooldeckError(
+            f"{capability[:40]!r} is no compute capability, such as 8.6. `nvidia-smi --query-gpu=compute_cap "
+            "--format=csv` shows it."
+        )
+    torch = evidence.in_declaration(declared)
+    verdict = checks.check(torch, [checks.Machine(driver, capability)], declared.kind, declared.dialect)
+    if verdict.verdict == checks.UNKNOWN and not (declared.image or (torch.version and torch.cuda)):
+        return dataclasses.replace(verdict, reason=f"{verdict.reason} Pin torch, or use --pool, which locks the file.")
+    return verdict
+
+
+def build(
+    file: File,
+    pool: Annotated[str | None, typer.Option(help="Build on a node of this pool. Default: on this machine.")] = None,
+    project: Project = "default",
+    upgrade: Upgrade = False,
+    as_json: AsJson = False,
+) -> None:
+    """Lock and build it, unless that has been done."""
+    from pooldeck.envs import building, store
+
+    declared = _read(file)
+    if pool:
+        return _build_on_pool(declared, clean_name(project, "project"), pool, upgrade, as_json)
+    if declared.image:
+        raise PooldeckError("An image is pulled by the nodes that run it. Add --pool to have one pull it now.")
+    made = _lock_here(declared, upgrade)
+    _note([] if as_json else declared.notices + made.notices)
+    built = building.build(made, store.Store(), declared=declared)
+    if as_json:
+        return print_json({"key": made.key, "prefix": str(built.prefix), "python": built.python})
+    print(f"Environment {made.key[:8]} is ready. Its Python is {built.python}")
+    return None
+
+
+def _build_on_pool(declared: "Declaration", project: str, pool: str, upgrade: bool, as_json: bool) -> None:
+    import uuid
+
+    from pooldeck.cli import launching
+    from pooldeck.protocol.messages import TASK_PYTHON
+
+    api = connect()
+    needs: dict[str, Any] = {"image": declared.image}
+    if not declared.image:
+        needs = {"lock": _lock_for_pool(api, project, declared, upgrade, pool=pool)[1].record["id"]}
+    job = {"flow": "env-build", "command": [TASK_PYTHON, "--version"], "pool": pool, "project": project, **needs}
+    run = api.post("jobs/", id=str(uuid.uuid4()), **job)
+    if not as_json:
+        print(f"Run {run['number']} builds it on pool {run['pool']}: {run['url']}", flush=True)
+    launching.see_through(api, run, True, as_json)

@@ -1,0 +1,1 @@
+"""Environments: reading, locking, checking and building them. The server imports only the checks."""

@@ -1,0 +1,119 @@
+import dataclasses
+from typing import Any
+
+from django.urls import reverse
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from pooldeck.envs.checks import VERDICTS
+from pooldeck.protocol import environments as formats
+from pooldeck.protocol import jobs, limits
+from pooldeck_server.api.base import FiniteField, Input, absolute_url
+from pooldeck_server.environments.models import Build, Environment, Lock
+from pooldeck_server.pools import selectors as pools
+from pooldeck_server.scheduling import fitness
+
+
+class EnvironmentSerializer(serializers.ModelSerializer):
+    project = serializers.CharField(source="project.name")
+    kind = serializers.CharField(help_text=", ".join(formats.KINDS))
+    lock_count = serializers.IntegerField()
+    locked_at = serializers.DateTimeField()
+
+    class Meta:
+        model = Environment
+        fields = ["id", "project", "name", "kind", "lock_count", "locked_at", "created_at"]
+
+
+class VerdictSerializer(serializers.Serializer):
+    pool = serializers.CharField()
+    verdict = serializers.ChoiceField(VERDICTS)
+    reason = serializers.CharField()
+    fix = serializers.CharField()
+
+
+class LockSerializer(serializers.ModelSerializer):
+    url = serializers.SerializerMethodField(help_text="Its page.")
+    project = serializers.CharField(source="environment.project.name")
+    environment = serializers.CharField(source="environment.name")
+    made_by = serializers.CharField(source="made_by.username")
+    target = serializers.DictField(child=serializers.CharField())
+    torch = serializers.DictField(source="torch_fields", child=serializers.CharField())
+    baked_images = serializers.ListField(child=serializers.CharField())
+
+    class Meta:
+        model = Lock
+        fields = [
+            *("id", "url", "project", "environment", "key", "fingerprint", "target", "python", "package_count"),
+            *("torch", "baked_images", "made_by", "locked_at"),
+        ]
+
+    def get_url(self, lock: Lock) -> str:
+        return absolute_url(self.context["request"], reverse("lock", args=[lock.pk]))
+
+
+class LockDetailSerializer(LockSerializer):
+    declaration = serializers.JSONField(source="content.declaration_json")
+    lock = serializers.JSONField(source="content.lock_json")
+    verdicts = serializers.SerializerMethodField()
+
+    class Meta(LockSerializer.Meta):
+        fields = [*LockSerializer.Meta.fields, "declaration", "lock", "verdicts"]
+
+    @extend_schema_field(VerdictSerializer(many=True))
+    def get_verdicts(self, lock: Lock) -> list[dict[str, Any]]:
+        return [{"pool": pool.name, **dataclasses.asdict(fitness.verdict(lock, pool))} for pool in pools.pools()]
+
+
+class BuildSerializer(serializers.ModelSerializer):
+    node = serializers.CharField(source="node.name")
+    pool = serializers.CharField(source="node.pool.name")
+    kind = serializers.CharField(help_text="build, pull or bake.")
+    state = serializers.CharField(help_text="running, completed, failed or cancelled.")
+
+    class Meta:
+        model = Build
+        fields = ["id", "lock", "pool", "node", "kind", "state", "error", "started_at", "ended_at"]
+
+
+class BuildDetailSerializer(BuildSerializer):
+    class Meta(BuildSerializer.Meta):
+        fields = [*BuildSerializer.Meta.fields, "log"]
+
+
+class NewLock(Input):
+    project = serializers.CharField(default="default", max_length=250)
+    declaration = serializers.DictField()
+    lock = serializers.DictField()
+
+
+class TargetQuestion(Input):
+    """A job's size, as for `jobs/`."""
+
+    project = serializers.CharField(required=False, max_length=250)
+    pool = serializers.CharField(required=False, max_length=250)
+    gpus = serializers.IntegerField(required=False, min_value=0, max_value=jobs.MOST_GPUS)
+    nodes = serializers.IntegerField(required=False, min_value=1, max_value=jobs.MOST_NODES)
+    gpu_type = serializers.CharField(required=False, max_length=jobs.GPU_TYPE_CHARS)
+    cpus = FiniteField(required=False, min_value=0, max_value=100_000)
+    memory_bytes = serializers.IntegerField(required=False, min_value=0, max_value=limits.INTEGER)
+
+
+class TargetSerializer(serializers.Serializer):
+    pool = serializers.CharField()
+    target = serializers.DictField(child=serializers.CharField())
+    is_assumed = serializers.BooleanField(help_text="The pool has had no node yet.")
+
+
+class NewImage(Input):
+    pool = serializers.CharField(max_length=250)
+    base_image = serializers.CharField(required=False, max_length=formats.IMAGE_CHARS, help_text="Default: the pool's.")
+    again = serializers.BooleanField(default=False, help_text="Although it has been baked.")
+
+
+class BakingSerializer(serializers.Serializer):
+    image = serializers.CharField(help_text="Empty if the pool has no registry.")
+    run = serializers.UUIDField(
+        source="run.uuid", allow_null=True, help_text="The image is there once this has completed."
+    )
+    notice = serializers.CharField()

@@ -1,0 +1,150 @@
+"""Which of a pool's nodes a job's environment and image can run on. It goes by shapes, so an empty pool knows too."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pooldeck.envs import checks, targets, torch_builds
+from pooldeck.envs.checks import Verdict
+from pooldeck.envs.torch_builds import numbers
+from pooldeck.protocol.environments import Target
+from pooldeck_server.environments.models import Lock
+from pooldeck_server.errors import Conflict
+from pooldeck_server.pools.models import NodeShape, Pool
+from pooldeck_server.runs.models import Job
+from pooldeck_server.scheduling import sizing
+from pooldeck_server.scheduling.policy.model import Need
+
+# An unknown driver never blocks.
+ASSUMED_CUDA = "12.9"
+
+
+@dataclass(frozen=True)
+class Software:
+    """With an image and nothing else, the lock is the image's."""
+
+    lock: Lock | None = None
+    image: str = ""
+    image_role: str = ""
+    base_image: str = ""
+    allows_incompatible: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> "Software":
+        return cls(job.lock, job.image, job.image_role, job.base_image, job.allows_incompatible)
+
+    def assign(self, job: Job) -> None:
+        for name, value in vars(self).items():
+            setattr(job, name, value)
+
+    def on(self, pool: Pool) -> "Software":
+        if not (self.image and pool.runs_images_on_host) or self.image_role == Job.ImageRole.TO_BAKE:
+            return self
+        return replace(
+            self, lock=None if self.lock and self.lock.is_image else self.lock, image_role=Job.ImageRole.IGNORED
+        )
+
+    @property
+    def in_container(self) -> bool:
+        return bool(self.image) and self.image_role != Job.ImageRole.IGNORED
+
+
+def target_of(pool: Pool, with_gpus: bool) -> Target | None:
+    """The platform of most nodes that could take the job, with the least that any node of that platform has."""
+    shapes = list(pool.shapes.all())
+    platforms: Counter[str] = Counter()
+    for shape in [shape for shape in shapes if shape.gpus or not with_gpus] or shapes:
+        platforms[shape.platform] += shape.most_nodes
+    if not platforms:
+        return None
+    platform = platforms.most_common(1)[0][0]
+    shapes = [shape for shape in shapes if shape.platform == platform]
+    cudas = [torch_builds.cuda_of_driver(shape.driver) or ASSUMED_CUDA for shape in shapes if _has_cards(shape)]
+    pythons = [node.python for node in pool.nodes.all() if node.platform == platform and numbers(node.python)]
+    least = (min(values, key=numbers, default="") for values in ([one.glibc for one in shapes], cudas, pythons))
+    glibc, cuda, python = least
+    return Target(platform, glibc, cuda, torch_builds.dotted(numbers(python)))
+
+
+def _has_cards(shape: NodeShape) -> bool:
+    return bool(shape.gpus) and not shape.simulated
+
+
+def _machine(shape: NodeShape) -> checks.Machine:
+    return checks.Machine(shape.driver, shape.capability, shape.platform)
+
+
+def _objection(software: Software, shape: NodeShape) -> str:
+    """Apart from its GPUs."""
+    if software.in_container and not shape.container_engine:
+        return (
+            "It names an image, and no node that could take it has podman or Docker. Install one and restart the "
+            'agent, or have an admin turn on "Run image tasks on the host" in the pool\'s settings.'
+        )
+    if software.image_role == Job.ImageRole.TO_BAKE and not shape.image_builder:
+        return "No node has buildah or Docker, to bake an image with. Install one and restart the agent."
+    if software.lock and not software.lock.is_image:
+        made_for = software.lock.made_for
+        is_too_new = numbers(made_for.glibc) > numbers(shape.glibc) and not software.in_container
+        if made_for.platform != shape.platform or is_too_new:
+            have = targets.describe(Target(shape.platform, shape.glibc))
+            return f"It is locked for {targets.describe(made_for)}, and the nodes have {have}. Lock it for this pool."
+    return ""
+
+
+def barred(software: Software, shapes: Iterable[NodeShape], with_gpus: bool) -> frozenset[int]:
+    def is_incompatible(shape: NodeShape) -> bool:
+        if not (software.lock and with_gpus and _has_cards(shape)) or software.allows_incompatible:
+            return False
+        return checks.judge(software.lock.torch, _machine(shape)).verdict == checks.INCOMPATIBLE
+
+    return frozenset(shape.pk for shape in shapes if _objection(software, shape) or is_incompatible(shape))
+
+
+def verdict(lock: Lock, pool: Pool, among: Iterable[NodeShape] | None = None) -> Verdict:
+    """For a job that asks for GPUs, if the pool has any."""
+    shapes = list(pool.shapes.all() if among is None else among)
+    if not shapes:
+        return Verdict(checks.UNKNOWN, "The pool has had no node yet.")
+    software = Software(lock, lock.environment.name if lock.is_image else "").on(pool)
+    shapes = [shape for shape in shapes if _has_cards(shape)] or shapes
+    if not (able := [shape for shape in shapes if not _objection(software, shape)]):
+        return Verdict(checks.INCOMPATIBLE, _objection(software, shapes[0]))
+    if software.lock is None:
+        return Verdict(checks.WARNING, "The pool runs such tasks on its hosts, without their image.")
+    if not _has_cards(able[0]):
+        why = (
+            "Simulated GPUs skip the CUDA check."
+            if pool.has_simulated_gpus
+            else "It runs on the CPUs: there are no GPUs."
+        )
+        return Verdict(checks.OK, why)
+    return checks.check(lock.torch, list(dict.fromkeys(map(_machine, able))), lock.environment.kind, lock.dialect)
+
+
+def narrowed(pool: Pool, wish: sizing.Wish, software: Software) -> sizing.Wish:
+    return replace(wish, barred_shapes=barred(software.on(pool), pool.shapes.all(), wish.gpus != 0))
+
+
+def fit(pool: Pool, wish: sizing.Wish, software: Software, override: str) -> tuple[Need, list[str]]:
+    """With warnings. `override` says how its user would ask to run it all the same."""
+    if not pool.shapes.all():
+        # It may yet get any nodes.
+        return sizing.unchecked(wish), []
+    sizing.fit(pool, wish)
+    own, software = narrowed(pool, wish, software), software.on(pool)
+    able = sizing.able_shapes(pool, wish)
+    found = verdict(software.lock, pool, able) if software.lock and wish.gpus != 0 else Verdict(checks.OK, "")
+    fix = f" In place of its lines for torch, use:\n{found.fix}" if found.fix else ""
+    if need := sizing.try_fit(pool, own):
+        return need, [f"{found.reason}{fix}"] if found.verdict in (checks.WARNING, checks.INCOMPATIBLE) else []
+    if objection := next(filter(None, (_objection(software, shape) for shape in able)), ""):
+        raise Conflict(
+            f"Pool {pool.name} cannot run it. {objection}", "no_containers" if software.image else "incompatible"
+        )
+    some = "" if found.verdict == checks.INCOMPATIBLE else "enough of "
+    raise Conflict(
+        f"Its environment does not suit {some}the GPUs of pool {pool.name}. {found.reason}{fix}\nTo run it all the "
+        f"same, {override}.",
+        "incompatible",
+    )

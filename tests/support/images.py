@@ -1,0 +1,66 @@
+"""A real registry on loopback, with images that are made from this machine's own files."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import httpx
+
+from tests.support.site import wait_until
+
+TOOLS = ("podman", "buildah", "docker-registry", "busybox")
+_LOGINS = "ada:{}\n"
+_LIBRARIES = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libutil.so.1", "librt.so.1", "libresolv.so.2")
+
+
+def engine_settings(folder):
+    """A store of its own, so that the machine's images are left alone."""
+    folder.mkdir()
+    places = f'graphroot = "{folder}/graph"\nrunroot = "{folder}/run"'
+    (folder / "storage.conf").write_text(f'[storage]\ndriver = "vfs"\n{places}\n')
+    # crun refuses machines that have both kinds of cgroups.
+    (folder / "containers.conf").write_text('[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\n')
+    names = {"CONTAINERS_STORAGE_CONF": "storage.conf", "CONTAINERS_CONF": "containers.conf", "REGISTRY_AUTH_FILE": "auth"}
+    return {variable: folder / name for variable, name in names.items()}
+
+
+def start_registry(site, name, hashed_password=""):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {site.folder}/registry}}}}\nhttp: {{addr: '{address}'}}\n"
+    if hashed_password:
+        (site.folder / "logins").write_text(_LOGINS.format(hashed_password))
+        settings += f"auth: {{htpasswd: {{realm: test, path: {site.folder}/logins}}}}\n"
+    (site.folder / f"{name}.yml").write_text(settings)
+    site.wait_for_output(site.spawn(["docker-registry", "serve", site.folder / f"{name}.yml"]), "listening on")
+    wait_until(lambda: httpx.get(f"http://{address}/", trust_env=False).is_success)
+    return address
+
+
+def push(site, image, dockerfile, context):
+    (site.folder / "Dockerfile").write_text(textwrap.dedent(dockerfile))
+    building = ["bud", "--isolation", "chroot", "--tls-verify=false", "-f", site.folder / "Dockerfile", "-t", image, context]
+    for command in (building, ["push", "--tls-verify=false", image], ["rmi", image]):
+        done = subprocess.run(["buildah", *command], env=site.env(), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+
+def push_base(site, image):
+    """A shell and glibc, which is all that conda's Python needs."""
+    root = site.folder / "base"
+    (root / "bin").mkdir(parents=True)
+    (root / "tmp").mkdir()
+    (root / "tmp").chmod(0o1777)
+    shutil.copy(shutil.which("busybox"), root / "bin")
+    for name in ("sh", "cat", "id", "sleep", "touch", "uname", "env"):
+        (root / "bin" / name).symlink_to("busybox")
+    linked = subprocess.run(["ldd", sys.executable], capture_output=True, text=True).stdout
+    libc, loader = (Path(re.search(pattern, linked)[0]) for pattern in (r"/\S+/libc\.so\.6", r"/\S+/ld-linux\S+"))
+    for path in (loader, *(libc.with_name(name) for name in _LIBRARIES)):
+        (root / path.parent.relative_to("/")).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path.relative_to("/"))
+    push(site, image, 'FROM scratch\nCOPY . /\nENV PATH=/bin MADE=by-the-image\nENTRYPOINT ["false"]', root)
