@@ -1,5 +1,6 @@
 """Real podman, buildah and registries, and conda-forge's Python. No test here has a GPU, or reaches AWS."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,13 +10,16 @@ from pathlib import Path
 import httpx
 import pytest
 
+from pooldeck_server.pools import wheel
 from tests.conftest import closed_cleanly, prepared_site
 from tests.support import images
 from tests.support.flows import UserFlow
 from tests.support.site import wait_until
 
 pytestmark = [
-    pytest.mark.skipif(os.geteuid() or not all(map(shutil.which, images.TOOLS)), reason=f"needs root and {images.TOOLS}"),
+    pytest.mark.skipif(
+        os.geteuid() or not all(map(shutil.which, images.TOOLS)), reason=f"needs root and {images.TOOLS}"
+    ),
     pytest.mark.timeout(600),
 ]
 HUNTER2 = "$2b$04$oo0KWjJP9cCxPQE4fATtKuMFybLTNwv6N0JYTK.UpZpUKFmWL3o5e"
@@ -34,7 +38,9 @@ def start(self):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, migrated_database):
     folder = tmp_path_factory.mktemp("site")
-    site = prepared_site(folder, migrated_database, POOLDECK_CONTAINER_ENGINE="podman", **images.engine_settings(folder / "engine"))
+    site = prepared_site(
+        folder, migrated_database, POOLDECK_CONTAINER_ENGINE="podman", **images.engine_settings(folder / "engine")
+    )
     try:
         site.start_server().start_agent()
         site.registry = images.start_registry(site, "open")
@@ -68,7 +74,8 @@ def test_it_is_measured_gets_sigterm_and_is_killed_after_the_grace_period(site):
     site.api.patch("pools/lab/", json={"grace_seconds": 2}).raise_for_status()
     run = run_in(site, site.base, "trap 'echo asked to stop' TERM; echo ready; while true; do :; done")
     site.wait_for_line(run, "ready")
-    wait_until(lambda: max(site.get(f"runs/{run}/series/", name="cpu_percent", kind="reading")["max"] or [0]) > 20)
+    readings = {"name": "cpu_percent", "kind": "reading"}
+    wait_until(lambda: max(site.api.get(f"runs/{run}/series/", params=readings).json().get("max") or [0]) > 20)
     site.post(f"runs/{run}/cancel/")
     site.wait_for(run, "cancelled")
     assert site.lines(run).count("asked to stop") == 1 and not containers(site)
@@ -89,12 +96,26 @@ def test_a_private_registry_needs_the_nodes_login_and_says_so(site):
     assert "Check the name" in site.wait_for(run_in(site, f"{site.registry}/none:1", "true"), "failed")["cause"]
 
 
+def install_for_all(site, folder):
+    """The tests' own Python may lie where only root can reach it."""
+    (folder / wheel.FILE_NAME).write_bytes(site.api.get(f"install/{wheel.FILE_NAME}").content)
+    pip = [f"./{wheel.FILE_NAME}", f"-c {Path(__file__).parents[2] / 'constraints.txt'}"]
+    (folder / "agent.yml").write_text(json.dumps({"dependencies": ["python=3.12", {"pip": pip}]}))
+    done = site.cli("env", "build", folder / "agent.yml", "--json", POOLDECK_HOME=folder / "own")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["python"]
+
+
 def test_an_isolated_node_builds_and_runs_containers_as_the_tasks_account(site, packages, tmp_path):
     with tempfile.TemporaryDirectory(prefix="pooldeck-node-", dir="/tmp") as home:
         Path(home).chmod(0o755)
         joining = {"POOLDECK_HOME": home, "POOLDECK_URL": site.url, "POOLDECK_TOKEN": site.token}
-        agent = site.start_agent("--isolate", pool="shared", **joining, **packages.env)
-        run = run_in(site, site.base, 'id -u; touch own "$OUTPUT_PATH/own"; touch /bin/x || echo refused', pool="shared")
+        command = [install_for_all(site, Path(home)), "-m", "pooldeck", "agent", "--isolate", "--pool", "shared"]
+        agent = site.spawn(command, **joining, **packages.env)
+        site.wait_for_output(agent, "is online")
+        run = run_in(
+            site, site.base, 'id -u; touch own "$OUTPUT_PATH/own"; touch /bin/x || echo refused', pool="shared"
+        )
         site.wait_for(run, "completed")
         assert {"65534", "refused"} <= set(site.lines(run))
         (tmp_path / "r.txt").write_text("scipy")
@@ -107,8 +128,24 @@ def test_an_isolated_node_builds_and_runs_containers_as_the_tasks_account(site, 
 
 def test_an_environment_is_mounted_into_an_image_and_logs_from_there(site, tmp_path):
     (tmp_path / "e.yml").write_text("dependencies: [python=3.12, six=1.17.0]\nvariables: {GREETING: hello}")
-    code = "import os, six, pooldeck; pooldeck.init().log({'loss': 2}); print(os.environ['MADE'], os.environ['GREETING'])"
-    done = site.cli("submit", "--wait", "--pool", "lab", "--env", "e.yml", "--image", site.base, "--", "python", "-c", code, cwd=tmp_path)
+    code = (
+        "import os, six, pooldeck; pooldeck.init().log({'loss': 2}); print(os.environ['MADE'], os.environ['GREETING'])"
+    )
+    done = site.cli(
+        "submit",
+        "--wait",
+        "--pool",
+        "lab",
+        "--env",
+        "e.yml",
+        "--image",
+        site.base,
+        "--",
+        "python",
+        "-c",
+        code,
+        cwd=tmp_path,
+    )
     assert "by-the-image hello" in done.stdout and site.newest_run()["summary"]["loss"]["last"] == 2, done.stderr
 
 
@@ -150,7 +187,9 @@ def test_metaflows_own_decorators_work_on_pools_and_ours_without_a_server(site, 
             import django
     """
     index = {name: value for name, value in packages.env.items() if name != "CONDA_CHANNEL_ALIAS"}
-    UserFlow(site, steps, "Stock", '@conda_base(python="3.12", packages={"six": "1.17.0"})').run("--environment=conda", "run", **index)
+    UserFlow(site, steps, "Stock", '@conda_base(python="3.12", packages={"six": "1.17.0"})').run(
+        "--environment=conda", "run", **index
+    )
     alone = UserFlow(site, STEPS, "Alone", DECLARED)
     alone.run("--environment=anaconda", "run", POOLDECK_METAFLOW="off")
     assert alone.ask("run.data.seen[:2]", POOLDECK_METAFLOW="off") == ["1.17.0", "3.12"]

@@ -1,5 +1,6 @@
 """A real registry on loopback, with images that are made from this machine's own files."""
 
+import json
 import re
 import shutil
 import socket
@@ -8,12 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-import httpx
-
-from tests.support.site import wait_until
-
 TOOLS = ("podman", "buildah", "docker-registry", "busybox")
-_LOGINS = "ada:{}\n"
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libutil.so.1", "librt.so.1", "libresolv.so.2")
 
 
@@ -22,28 +18,45 @@ def engine_settings(folder):
     folder.mkdir()
     places = f'graphroot = "{folder}/graph"\nrunroot = "{folder}/run"'
     (folder / "storage.conf").write_text(f'[storage]\ndriver = "vfs"\n{places}\n')
+    (folder / "auth").write_text("{}")
     # crun refuses machines that have both kinds of cgroups.
     (folder / "containers.conf").write_text('[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\n')
-    names = {"CONTAINERS_STORAGE_CONF": "storage.conf", "CONTAINERS_CONF": "containers.conf", "REGISTRY_AUTH_FILE": "auth"}
+    names = {
+        "CONTAINERS_STORAGE_CONF": "storage.conf",
+        "CONTAINERS_CONF": "containers.conf",
+        "REGISTRY_AUTH_FILE": "auth",
+    }
     return {variable: folder / name for variable, name in names.items()}
 
 
 def start_registry(site, name, hashed_password=""):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {site.folder}/registry}}}}\nhttp: {{addr: '{address}'}}\n"
+    storage = {"filesystem": {"rootdirectory": f"{site.folder}/registry"}}
+    settings = {"version": "0.1", "storage": storage, "http": {"addr": address}}
     if hashed_password:
-        (site.folder / "logins").write_text(_LOGINS.format(hashed_password))
-        settings += f"auth: {{htpasswd: {{realm: test, path: {site.folder}/logins}}}}\n"
-    (site.folder / f"{name}.yml").write_text(settings)
-    site.wait_for_output(site.spawn(["docker-registry", "serve", site.folder / f"{name}.yml"]), "listening on")
-    wait_until(lambda: httpx.get(f"http://{address}/", trust_env=False).is_success)
+        (site.folder / "logins").write_text(f"ada:{hashed_password}\n")
+        settings["auth"] = {"htpasswd": {"realm": "test", "path": f"{site.folder}/logins"}}
+    (site.folder / f"{name}.yml").write_text(json.dumps(settings))
+    # It would take the engine's variable for one of its own.
+    registry = site.spawn(["docker-registry", "serve", site.folder / f"{name}.yml"], REGISTRY_AUTH_FILE=None)
+    site.wait_for_output(registry, "listening on")
     return address
 
 
 def push(site, image, dockerfile, context):
     (site.folder / "Dockerfile").write_text(textwrap.dedent(dockerfile))
-    building = ["bud", "--isolation", "chroot", "--tls-verify=false", "-f", site.folder / "Dockerfile", "-t", image, context]
+    building = [
+        "bud",
+        "--isolation",
+        "chroot",
+        "--tls-verify=false",
+        "-f",
+        site.folder / "Dockerfile",
+        "-t",
+        image,
+        context,
+    ]
     for command in (building, ["push", "--tls-verify=false", image], ["rmi", image]):
         done = subprocess.run(["buildah", *command], env=site.env(), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

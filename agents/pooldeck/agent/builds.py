@@ -34,9 +34,15 @@ class Worker:
             {"user": account.uid, "group": account.gid, "extra_groups": account.groups} if account else {}
         )
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-        return await asyncio.create_subprocess_exec(
-            command[0], *command[1:], env=self.env, cwd="/", start_new_session=True, **pipes, **as_account
-        )
+        try:
+            return await asyncio.create_subprocess_exec(
+                command[0], *command[1:], env=self.env, cwd="/", start_new_session=True, **pipes, **as_account
+            )
+        except PermissionError:
+            raise PooldeckError(
+                f"The task's account may not run {command[0]}. Install the agent and its Python where all accounts "
+                'can read them, as "Add a node" does.'
+            ) from None
 
 
 async def stop(process: asyncio.subprocess.Process) -> None:

@@ -198,6 +198,6 @@ async def _run_probe(launch: Launch) -> Probe | None:
             await builds.stop(process)
         found = json.loads(output.splitlines()[-1])
         return load(Probe, found) if found else None
-    except (OSError, ValueError, IndexError) as error:
+    except (OSError, ValueError, IndexError, PooldeckError) as error:
         log.info("A probe of torch gave no answer (%r).", error)
         return None

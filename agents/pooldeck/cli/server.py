@@ -1,7 +1,6 @@
 """`up` and `demo`. The server is another program, so that this package never imports Django."""
 
 import contextlib
-import importlib.util
 import os
 import subprocess
 import sys
@@ -46,8 +45,6 @@ def demo(
     then_exit: Annotated[bool, typer.Option("--exit", help="Stop when the benchmark ends.")] = False,
 ) -> None:
     """Start the server and watch the benchmark live."""
-    if importlib.util.find_spec("torch") is None:
-        raise PooldeckError("The demo needs torch. Run `pooldeck install-torch`, which picks a build for this machine.")
     with contextlib.ExitStack() as stack:
         server, api = None, _running_server()
         if api is None:

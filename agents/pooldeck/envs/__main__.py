@@ -33,7 +33,14 @@ def carry_out(verb: str, request: dict[str, Any]) -> Any:
         return images.pull(request["engine"], request["image"])
     if verb == "bake":
         account = request["account"] and load(Account, request["account"])
-        return images.bake(request["builder"], request["image"], request["base"], Path(request["prefix"]), request["variables"], account)
+        return images.bake(
+            request["builder"],
+            request["image"],
+            request["base"],
+            Path(request["prefix"]),
+            request["variables"],
+            account,
+        )
     store = Store(Path(request["store"]))
     if verb == "tidy":
         return store.evict(installing.say)

@@ -160,6 +160,8 @@ def _source(url: str, indexes: Sequence[Index]) -> str:
     place = urlsplit(credentials.scrub(url))
     named = [(urlsplit(credentials.scrub(one.url)), credentials.scrub(one.url)) for one in indexes]
     near = [
-        (len(os.path.commonpath([one.path or "/", place.path])), text) for one, text in named if one.netloc == place.netloc
+        (len(os.path.commonpath([one.path or "/", place.path])), text)
+        for one, text in named
+        if one.netloc == place.netloc
     ]
     return max(near, key=lambda pair: pair[0])[1] if near else f"{place.scheme}://{place.netloc}"

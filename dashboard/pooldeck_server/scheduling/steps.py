@@ -47,7 +47,17 @@ def _as_command(request: steps.StepRequest, nodes: int) -> admission.CommandRequ
         raise Refused(f"Its priority is within ±{HIGHEST_PRIORITY}, and each name up to {PATH_CHARS:,} characters.")
     if request.gpu_type and not request.gpus:
         raise Refused("A GPU type needs GPUs. Ask for some too.")
-    return admission.CommandRequest([], gpus=request.gpus * nodes, nodes=nodes, gpu_type=request.gpu_type, cpus=request.cpus, memory_bytes=request.memory_bytes, lock=request.lock, image=request.image, allow_incompatible=request.allow_incompatible)
+    return admission.CommandRequest(
+        [],
+        gpus=request.gpus * nodes,
+        nodes=nodes,
+        gpu_type=request.gpu_type,
+        cpus=request.cpus,
+        memory_bytes=request.memory_bytes,
+        lock=request.lock,
+        image=request.image,
+        allow_incompatible=request.allow_incompatible,
+    )
 
 
 def route(caller: Caller, project: Project, request: steps.StepRequest, nodes: int = 1) -> Route:

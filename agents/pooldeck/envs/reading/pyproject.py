@@ -153,7 +153,9 @@ class _Project:
         poetry = self._poetry
         wanted = dict(poetry.get("dependencies", {}))
         python = parse_constraint(str(wanted.pop("python", "*")))
-        groups: Table = {canonicalize_name(name): one.get("dependencies", {}) for name, one in poetry.get("group", {}).items()}
+        groups: Table = {
+            canonicalize_name(name): one.get("dependencies", {}) for name, one in poetry.get("group", {}).items()
+        }
         extras: Table = {canonicalize_name(name): packages for name, packages in poetry.get("extras", {}).items()}
         self._offered |= groups.keys() | extras.keys()
         opted = {canonicalize_name(name) for extra in self._extras for name in extras.get(extra, [])}
