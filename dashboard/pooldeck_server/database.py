@@ -3,6 +3,7 @@
 There, building a query costs the ORM several times what running it costs the database.
 """
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,11 +31,19 @@ def consistent_read() -> Iterator[None]:
         connection.transaction_mode = mode  # type: ignore[attr-defined]
 
 
-def quick_filter(model: type[Row], **equal: Any) -> list[Row]:
-    """`model.objects.filter(**equal)`, for plain columns and values other than None."""
+def quick_filter(model: type[Row], defer: tuple[str, ...] = (), /, **equal: Any) -> list[Row]:
+    """`model.objects.filter(**equal).defer(*defer)`, for plain columns and values other than None."""
     columns, values = _columns(model, equal)
     where = " AND ".join(f"{column} = %s" for column in columns)
-    return list(model._default_manager.raw(f"SELECT * FROM {model._meta.db_table} WHERE {where}", values))
+    return list(model._default_manager.raw(f"{_selection(model, defer)} WHERE {where}", values))
+
+
+@functools.cache
+def _selection(model: type[models.Model], defer: tuple[str, ...]) -> str:
+    columns = [
+        connection.ops.quote_name(str(one.column)) for one in model._meta.concrete_fields if one.name not in defer
+    ]
+    return f"SELECT {', '.join(columns)} FROM {model._meta.db_table}"
 
 
 def quick_save(row: models.Model, *names: str) -> None:

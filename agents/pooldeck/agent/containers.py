@@ -143,13 +143,19 @@ def _limits(engine: str, assignment: Assignment) -> list[str]:
     """CPUs are a share, as in Kubernetes. Few systems let rootless podman set one."""
     memory = [f"--{name}={assignment.memory_bytes}" for name in ("memory", "memory-swap") if assignment.memory_bytes]
     may_share = assignment.millicpus and (engine == "docker" or os.geteuid() == 0)
-    return memory + _host_limits(engine) + ([f"--cpu-shares={min(max(2, assignment.millicpus), 262_144)}"] if may_share else [])
+    return (
+        memory
+        + _host_limits(engine)
+        + ([f"--cpu-shares={min(max(2, assignment.millicpus), 262_144)}"] if may_share else [])
+    )
 
 
 def _host_limits(engine: str) -> list[str]:
     """Those of a task on the host. podman's own are too few threads, and may be more files than it is allowed."""
     kinds = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    hard = {name: resource.getrlimit(kind)[1] for name, kind in kinds.items() if engine == "podman" or name == "memlock"}
+    hard = {
+        name: resource.getrlimit(kind)[1] for name, kind in kinds.items() if engine == "podman" or name == "memlock"
+    }
     if "nproc" in hard and (most_pids := Path("/proc/sys/kernel/pid_max")).exists():
         # podman lowers its own to that.
         hard["nproc"] = min(one for one in (hard["nproc"], int(most_pids.read_text())) if one > 0)

@@ -1,5 +1,6 @@
 """Which drivers and cards PyTorch's builds run on. docs/environments.md names the sources."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ RELEASES = (
 )
 
 
+@functools.lru_cache(1024)
 def numbers(version: str) -> Numbers:
     """The leading ones: (2, 4, 0) of "2.4.0+cu121"."""
     found = re.match(r"\d{1,9}(?:\.\d{1,9}){0,5}", version)
@@ -123,6 +125,7 @@ def variant_of_cuda(cuda: str) -> str:
     return f"cu{cuda.replace('.', '')}" if cuda else ""
 
 
+@functools.lru_cache(1024)
 def cuda_of_driver(driver: str) -> str:
     series = max((one for one in _DRIVER_SERIES if (one,) <= numbers(driver)), default=0)
     return _DRIVER_SERIES.get(series, "")

@@ -8,6 +8,7 @@ from pooldeck_server import live
 from pooldeck_server.accounts import secrets, selectors
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Membership, Project, Role, SignInLink, Token, User
+from pooldeck_server.database import quick_filter
 from pooldeck_server.errors import Conflict, NotFound
 
 OWN_LINK_LIFE = timedelta(hours=1)
@@ -84,15 +85,14 @@ def revoke_token(caller: Caller, token_id: int) -> None:
 
 
 def use_token(secret: str) -> User | None:
-    token = (
-        Token.objects.valid().filter(digest=secrets.digest(secret), user__is_active=True).select_related("user").first()
-    )
-    if token is None:
+    now, token = timezone.now(), next(iter(quick_filter(Token, digest=secrets.digest(secret))), None)
+    if token is None or token.revoked_at or (token.expires_at and token.expires_at <= now):
         return None
-    now = timezone.now()
+    if not (users := quick_filter(User, id=token.user_id, is_active=True)):
+        return None
     if token.last_used_at is None or now - token.last_used_at > LAST_USED_PRECISION:
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    return token.user
+    return users[0]
 
 
 def create_sign_in_link(caller: Caller, user: User) -> str:

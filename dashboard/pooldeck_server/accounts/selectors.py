@@ -5,6 +5,7 @@ from django.db.models import QuerySet
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Token, User
+from pooldeck_server.database import quick_filter
 from pooldeck_server.errors import NotFound
 
 
@@ -14,9 +15,10 @@ def projects(caller: Caller) -> QuerySet[Project]:
 
 def project_named(caller: Caller, name: str) -> Project:
     """By name or id."""
-    project = projects(caller).filter(name=name.strip().lower()).first()
+    project = next((one for one in quick_filter(Project, name=name.strip().lower()) if caller.role_in(one.pk)), None)
     with contextlib.suppress(ValueError):
-        project = projects(caller).filter(uuid=UUID(name.strip())).first() or project
+        identity = UUID(name.strip())
+        project = projects(caller).filter(uuid=identity).first() or project
     if project is None:
         own = ", ".join(projects(caller).values_list("name", flat=True)[:10]) or "none; ask an admin to add you to one"
         raise NotFound(f"You are in no project named {name[:80]!r}. Your projects: {own}.", "no_such_project")

@@ -13,7 +13,7 @@ from pooldeck.protocol.tracking import Opening, Receipt
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Role
 from pooldeck_server.accounts.selectors import project_named
-from pooldeck_server.database import quick_save
+from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Conflict, NotFound, Refused
 from pooldeck_server.runs import selectors, states
 from pooldeck_server.runs.models import FINAL_STATES, Attempt, AttemptState, Flow, Job, Run, State, Task
@@ -102,9 +102,11 @@ def _add_attempt(task: Task, before: Q, opening: Opening, started_at: datetime, 
 
 def take_batch(caller: Caller, attempt_id: UUID, message: bytes, position: int, now: datetime) -> Receipt:
     """Only the batch that follows the last one is stored. The receipt says where that has ended."""
-    found = Attempt.objects.filter(caller.sees("run__project_id"), uuid=attempt_id, node=None)
-    attempt = found.select_related("run", "task").defer("run__params", "run__notes").first()
-    if attempt is None:
+    attempt = next(iter(quick_filter(Attempt, uuid=attempt_id)), None)
+    if attempt:
+        (attempt.run,) = quick_filter(Run, ("params", "notes"), id=attempt.run_id)
+        (attempt.task,) = quick_filter(Task, id=attempt.task_id)
+    if attempt is None or attempt.node_id or caller.role_in(attempt.run.project_id) is None:
         raise NotFound("The server does not know this attempt; its run may have been deleted.", "no_such_attempt")
     selectors.require_change(caller, attempt.run, "log to")
     try:

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import Q
 
 from pooldeck.protocol.jobs import CYCLE, INTERRUPTIBLE
-from pooldeck_server.database import consistent_read
+from pooldeck_server.database import consistent_read, rows
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import Node, Pool
 from pooldeck_server.runs import actions, capacity, gangs
@@ -20,9 +20,12 @@ from pooldeck_server.scheduling.policy.model import Interruption, Plan, Seat, Sn
 
 # After so long, the starts that remain are left to the next plan, in which a cycle job may go first.
 PLACING_SECONDS = 1.0
+_HAS_WORK = "SELECT 1 FROM runs_job WHERE stage = %s UNION ALL SELECT 1 FROM pools_node WHERE cordon = %s LIMIT 1"
 
 
 def dispatch(now: datetime) -> None:
+    if not rows(_HAS_WORK, Job.Stage.QUEUED, Node.Cordon.DRAINING):
+        return
     admission.size_waiting_jobs()
     for pool_id in _pools_to_plan():
         with consistent_read():

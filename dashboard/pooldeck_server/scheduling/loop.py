@@ -13,6 +13,7 @@ from pooldeck_server.database import log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
 
 TICK_SECONDS = 1.0
+ROUND = timedelta(seconds=0.9)
 BRIEF_SECONDS = 0.03
 # A longer gap between ticks means that the server was suspended, stalled or failing.
 DEAF_AFTER = timedelta(seconds=5)
@@ -23,7 +24,7 @@ class Scheduler:
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
-        self._listening_since = self._last_tick = timezone.now()
+        self._listening_since = self._last_tick = self._last_round = timezone.now()
 
     def start(self) -> None:
         liveness.forget_connections()
@@ -53,9 +54,12 @@ class Scheduler:
         now = timezone.now()
         if now - self._last_tick > DEAF_AFTER:
             self._listening_since = now
-        liveness.mark_silent_nodes(now, self._listening_since)
-        liveness.give_up_on_silent_nodes(now, self._listening_since)
-        liveness.mark_silent_scripts(now, self._listening_since)
-        flows.tidy(now, self._listening_since)
+        # A busy flow wakes this many times a second, and these go by the clock.
+        if not self._last_round <= now < self._last_round + ROUND:
+            liveness.mark_silent_nodes(now, self._listening_since)
+            liveness.give_up_on_silent_nodes(now, self._listening_since)
+            liveness.mark_silent_scripts(now, self._listening_since)
+            flows.tidy(now, self._listening_since)
+            self._last_round = now
         self._last_tick = now
         dispatch(now)

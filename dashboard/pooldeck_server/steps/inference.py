@@ -24,7 +24,9 @@ def begin(run: FlowRun, now: datetime, with_id: UUID | None = None) -> None:
 def hear(run: FlowRun, now: datetime, task: StepTask | None = None) -> None:
     """Any word shows that the run lives. Engines such as Argo send no heartbeat of the run's own."""
     speakers = [*([] if run.reports_exit else [run.leader_id]), *([task.pk] if task else [])]
-    for attempt in open_attempts().filter(task__in=speakers, node=None, last_seen_at__lt=now - _FRESH):
+    for attempt in (
+        open_attempts().filter(task__in=speakers, node=None, last_seen_at__lt=now - _FRESH) if speakers else ()
+    ):
         Attempt.objects.filter(pk=attempt.pk).update(last_seen_at=now, silent=False)
         if attempt.silent:
             states.settle(Task.objects.filter(pk=attempt.task_id), now)

@@ -3,8 +3,9 @@
 from django.db.models import Q, QuerySet
 
 from pooldeck_server.accounts.models import Project
+from pooldeck_server.database import quick_filter
 from pooldeck_server.errors import NotFound
-from pooldeck_server.runs.models import Flow
+from pooldeck_server.runs.models import Flow, Run, Task
 from pooldeck_server.steps.models import FlowRun, Step, StepTask
 
 _NUMBER_CHARS = 18
@@ -36,7 +37,14 @@ def flow_runs(project: Project, flow_name: str) -> QuerySet[FlowRun]:
 
 
 def find_run(project: Project, flow_name: str, reference: str) -> FlowRun | None:
-    return flow_runs(project, flow_name).filter(by_id(reference)).first()
+    if not is_number(reference) or len(reference) > _NUMBER_CHARS:
+        return flow_runs(project, flow_name).filter(by_id(reference)).first()
+    # Every call of every task comes here.
+    for found in quick_filter(FlowRun, ("graph",), run=int(reference)):
+        for own_flow in quick_filter(Flow, id=found.flow_id, project=project.pk, name=flow_name):
+            (found.run,), found.flow = quick_filter(Run, ("params", "notes"), id=found.pk), own_flow
+            return found
+    return None
 
 
 def flow_run(project: Project, flow_name: str, reference: str) -> FlowRun:
@@ -59,7 +67,13 @@ def step_tasks(run: FlowRun) -> QuerySet[StepTask]:
 
 
 def find_task(run: FlowRun, step_name: str, reference: str) -> StepTask | None:
-    return step_tasks(run).filter(by_id(reference), step__name=step_name).first()
+    if not is_number(reference) or len(reference) > _NUMBER_CHARS:
+        return step_tasks(run).filter(by_id(reference), step__name=step_name).first()
+    for found in quick_filter(StepTask, task=int(reference)):
+        for own_step in quick_filter(Step, id=found.step_id, run=run.pk, name=step_name):
+            (found.task,), found.step = quick_filter(Task, id=found.pk), own_step
+            return found
+    return None
 
 
 def step_task(run: FlowRun, step_name: str, reference: str) -> StepTask:
