@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -94,6 +95,18 @@ def test_a_private_registry_needs_the_nodes_login_and_says_so(site):
     subprocess.run(login, env=site.env(), input=b"hunter2", check=True)
     site.wait_for(run_in(site, f"{private}/base:1", "true"), "completed")
     assert "Check the name" in site.wait_for(run_in(site, f"{site.registry}/none:1", "true"), "failed")["cause"]
+
+
+def test_a_build_that_fills_the_disk_says_so_and_leaves_nothing(site, tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "e.yml").write_text("dependencies: [python=3.12]")
+    build = f"{sys.executable} -m pooldeck env build e.yml"
+    script = f"mount -t tmpfs -o size=60m none small && ! {build} && ls -d small/environments/*/ 2>/dev/null"
+    home = site.env(POOLDECK_HOME=tmp_path / "small")
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script], cwd=tmp_path, env=home, capture_output=True, text=True
+    )
+    assert "is full, so the environment was not built" in done.stderr and not done.stdout, done.stderr
 
 
 def install_for_all(site, folder):

@@ -109,6 +109,14 @@ def test_wheels_and_markers_are_the_pools(solve, packages):
     assert versions(solve("r.txt", "native")) == {"native": "3"}
 
 
+def test_a_wheelhouse_in_pips_settings_is_used_but_does_not_hide_the_pools_wheels(solve, packages, monkeypatch):
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{packages.url}/house")
+    packages.wheel("housed", "1", index="house", tag="py3-none-manylinux_2_17_x86_64")
+    packages.wheel("housed", "1", tag="py3-none-manylinux_2_17_aarch64")
+    assert solve("r.txt", "housed").packages[0].source.endswith("/house")
+    assert solve("r.txt", "housed", replace(POOL, platform="linux-aarch64")).packages[0].source.endswith("/simple")
+
+
 def test_pip_leaves_alone_what_conda_provides(solve, packages):
     packages.wheel("lightning", "1.0", "torch", "pandas", "scipy")
     packages.wheel("pandas", "3.0")

@@ -1,5 +1,6 @@
 """Locks PyPI packages, with uv."""
 
+import contextlib
 import os
 import re
 import sys
@@ -23,6 +24,19 @@ def solve(
     declared: Declaration, target: Target, python: str, provided: Mapping[str, str], settings: Settings, cache: Path
 ) -> list[Package]:
     """`provided` has the versions that conda installs. They are kept wherever they will do."""
+    try:
+        return _solve(declared, target, python, provided, settings, cache)
+    except tools.Unsolvable:
+        # uv takes a version's files from one index only, and this machine's may hold only the wheels that suit it.
+        if (fewer := [index for index in settings.indexes if index.role == "default"]) != settings.indexes:
+            with contextlib.suppress(tools.Unsolvable):
+                return _solve(declared, target, python, provided, replace(settings, indexes=fewer), cache)
+        raise
+
+
+def _solve(
+    declared: Declaration, target: Target, python: str, provided: Mapping[str, str], settings: Settings, cache: Path
+) -> list[Package]:
     indexes = [replace(one, url=_mirrored(one.url)) for one in _indexes(declared, settings)]
     of_pytorch = list(
         dict.fromkeys(one.url for one in indexes if one.role != "links" and pytorch_indexes.is_one(one.url))
@@ -112,7 +126,7 @@ def _write_inputs(folder: Path, declared: Declaration, provided: Mapping[str, st
 
 def _explained(text: str, target: Target, python: str) -> str:
     """uv's argument, a sentence to a line."""
-    body = re.sub(r"^.*No solution found.*\n\s*(?:cause:|╰─▶)?", "", text)
+    body = re.sub(r"^.*No solution found.*\n\s*(?:cause:|╰─▶)?|(?<=\w)\{[^{}\n]*\}", "", text)
     body = re.sub(r"(?<=\.)\s+(?=And because|Because|hint:)", "\n", body.replace("declared depends", "you depend"))
     lines = "\n".join(f"  {line.strip()}" for line in tools.shortened(body).splitlines())
     return f"These packages cannot be installed together for Python {python} on {targets.describe(target)}:\n{lines}"

@@ -12,8 +12,8 @@ from typing import Any, Iterator, NamedTuple
 
 from pooldeck.outbox import layout
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import STREAMS, Batch, Column, Ended, Facts
-from pooldeck.protocol.records import load, parse_object
+from pooldeck.protocol.batch import STREAMS, Batch, Column, Ended
+from pooldeck.protocol.records import Facts, load, parse_object
 
 # Records become a batch of at most six times their size, which must stay under the protocol's limit.
 READ_BYTES = 512 * 1024

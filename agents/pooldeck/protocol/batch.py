@@ -9,13 +9,12 @@ import json
 import struct
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Optional, Tuple, Union
+from typing import Any, Dict, List, Optional, Tuple
 
 from pooldeck.protocol import VERSION, limits
-from pooldeck.protocol.records import Malformed, load, parse_object, storable
+from pooldeck.protocol.records import Facts, Malformed, load, parse_object, storable
 
 STREAMS = ("stdout", "stderr")
-Facts = Dict[str, Union[str, float, int, bool, None]]
 
 _ENVELOPE = struct.Struct("<4s16sQQ")
 _MAGIC = b"PDKB"

@@ -13,6 +13,7 @@ from typing import Any, Dict, Type, TypeVar, Union, get_args, get_origin, get_ty
 from pooldeck.protocol import limits
 
 T = TypeVar("T")
+Facts = Dict[str, Union[str, float, int, bool, None]]
 
 # NUL and lone surrogates, which databases refuse.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import Facts
+from pooldeck.protocol.records import Facts
 
 # Metaflow's name for our metadata provider and datastore, and the scheme of the latter's addresses.
 BACKEND = "pooldeck"

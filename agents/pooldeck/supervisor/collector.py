@@ -14,7 +14,7 @@ from typing import Callable
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox.reader import OutboxReader
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import Facts
+from pooldeck.protocol.records import Facts
 from pooldeck.supervisor.launch import Launch
 from pooldeck.supervisor.recorder import Recorder
 

@@ -13,8 +13,7 @@ from django.http import HttpResponse
 from django.utils import timezone
 
 from pooldeck.protocol import steps
-from pooldeck.protocol.batch import Facts
-from pooldeck.protocol.records import load, parse_object
+from pooldeck.protocol.records import Facts, load, parse_object
 from pooldeck_server import writer
 from pooldeck_server.environments.selectors import locks
 from pooldeck_server.errors import Refused

@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 from django.db.models import F
 
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import Ended, Facts, Started
+from pooldeck.protocol.batch import Ended, Started
+from pooldeck.protocol.records import Facts
 from pooldeck_server import live
 from pooldeck_server.runs import gangs, states
 from pooldeck_server.runs.models import Attempt, AttemptState, Job, Run, Task
