@@ -124,7 +124,7 @@ def test_a_tasks_token_starts_a_child_but_cannot_post_a_nodes_batches(cluster):
 @pytest.mark.parametrize(
     "description",
     [
-        {"tags": ["x" * 101]},
+        {"tags": ["x" * 501]},
         {"name": 5},
         {"params": dict.fromkeys(map(str, range(10_001)), 1)},
         {"notes": "x" * 200_000},

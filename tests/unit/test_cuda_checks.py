@@ -8,7 +8,7 @@ from pooldeck.envs.evidence import Torch
 
 
 def wheel(version, cuda):
-    return Torch(version, cuda, f"cu{cuda.replace('.', '')}" if cuda else "cpu", "pypi")
+    return Torch(version, cuda, f"cu{cuda.replace('.', '')}" if cuda else "cpu", "pypi", "torchvision")
 
 
 @pytest.mark.parametrize(
@@ -54,11 +54,11 @@ def test_each_fix_when_pasted_passes_the_check(tmp_path, kind, dialect):
         name, form = FILES.get((kind, dialect), ("p.toml", "[project]\ndependencies = [{}"))
         (tmp_path / name).write_text(form.format(fix.replace(",\n\n", "]\n")))
         mended = evidence.in_declaration(reading.read(str(tmp_path / name)))
-        assert judge(mended, machine).verdict in ("ok", "warning"), fix
+        assert judge(mended, machine).verdict in ("ok", "warning") and mended.companions == "torchvision", fix
 
 
 def test_a_fix_keeps_the_version_if_it_can_and_a_mixed_pool_warns():
     old, new = Machine("535.1", "8.0"), Machine("580.1", "9.0")
     found = check(wheel("2.13.0", "13.0"), [old, new], "requirements")
-    assert found.verdict == "warning" and "only some" in found.reason and found.fix.endswith("torch==2.13.0+cu126")
+    assert found.verdict == "warning" and "only some" in found.reason and "torch==2.13.0+cu126" in found.fix
     assert "update the driver" in check(wheel("2.13.0", "13.0"), [Machine("418.1", "7.0")], "requirements").reason

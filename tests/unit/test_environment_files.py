@@ -174,6 +174,7 @@ def test_an_image_says_what_its_tag_says():
         ("e.yml", "dependencies:\n  - python\n  - six>>1", "line 3: 'six>>1' is no conda package"),
         ("e.yml", "dependencies:\n  - pip:\n    - six=1", "line 3: .* pip needs =="),
         ("e.yml", "dependencies: six", "line 1: `dependencies:` needs a list"),
+        ("e.yml", "```yaml\ndependencies: [six]\n```", "line 1: this is a Markdown fence"),
         ("e.yml", "name: x", "no `dependencies:`"),
         ("p.toml", "[project]\ndependencies = [\n", "not TOML"),
         ("p.toml", '[project]\ndependencies = [\n"six=1",\n]', "line 3: 'six=1' is no requirement"),

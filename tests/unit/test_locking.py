@@ -1,5 +1,6 @@
 """Real uv and rattler, on loopback."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -165,6 +166,14 @@ def test_credentials_serve_the_lock_and_the_build_and_are_kept_nowhere(solve, st
     assert "s3cr" not in tools.as_json(lock) + "".join(capfd.readouterr()) and b"s3cr" not in kept
 
 
+def test_a_secret_variable_in_a_path_stays_a_variable(solve, store, packages, monkeypatch):
+    packages.wheel("entitled", "1.0", index="k3y-of-the-team")
+    monkeypatch.setenv("INDEX_TOKEN", "k3y-of-the-team")
+    lock = solve("r.txt", f"--extra-index-url {packages.url}/${{INDEX_TOKEN}}\nentitled")
+    assert lock.packages[0].source == f"{packages.url}/${{INDEX_TOKEN}}" and "k3y" not in tools.as_json(lock)
+    assert output_of(building.build(lock, store), "import entitled; print(1)") == "1"
+
+
 BACKEND = """
 import zipfile
 def build_wheel(folder, *_, **__):
@@ -226,8 +235,6 @@ def test_many_at_once_build_once(store):
 
 
 def test_eviction_takes_the_oldest_that_no_task_holds_and_any_debris(store, monkeypatch):
-    import fcntl
-
     for age, key in enumerate(["newer", "older", "held"], 1):
         store.ensure(key, filler([]), print)
         os.utime(store.root / f"{key}.json", (0, time.time() - 100 * age))

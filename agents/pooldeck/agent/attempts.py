@@ -116,10 +116,10 @@ class Attempts:
             supervisor = self._launcher.spawn(folder)
             self._children.append(supervisor)
             assert supervisor.stdin is not None
-            with supervisor.stdin:
+            with supervisor.stdin, contextlib.ExitStack() as holds:
                 if assignment.lease_seconds:
                     folder.grant_lease(self._heard_at + assignment.lease_seconds)
-                if launch := await self._prepare(assignment, api):
+                if launch := await self._prepare(assignment, api, holds):
                     self.held[attempt] = HeldAttempt(folder)
                     await asyncio.to_thread(supervisor.stdin.write, launch.to_json())
                     log.info("Started attempt %s.", attempt)
@@ -133,7 +133,7 @@ class Attempts:
             self._starting.pop(attempt)
             self.changed.set()
 
-    async def _prepare(self, assignment: Assignment, api: Api) -> Launch | None:
+    async def _prepare(self, assignment: Assignment, api: Api, holds: contextlib.ExitStack) -> Launch | None:
         """None if the attempt is no longer wanted by the time that it could start."""
         launch = None
         while launch is None and self._should_run(assignment.attempt):
@@ -144,7 +144,7 @@ class Attempts:
         if launch is None:
             return None
         prepared = await self._preparer.prepare(
-            assignment, launch.account, api, lambda: self._should_run(assignment.attempt)
+            assignment, launch.account, api, lambda: self._should_run(assignment.attempt), holds
         )
         while prepared is not None and self._should_run(assignment.attempt):
             gang = self._wanted[assignment.attempt].gang

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from pooldeck.client.api import Api, Unreachable
 from pooldeck.envs import store
 from pooldeck.envs.store import Built, Store
 from pooldeck.errors import PooldeckError
+from pooldeck.outbox.layout import open_own
 from pooldeck.protocol.environments import Probe
 from pooldeck.protocol.messages import TASK_PYTHON, Assignment
 from pooldeck.protocol.records import load
@@ -75,15 +77,23 @@ class Preparer:
         self._reporters: set[asyncio.Task[None]] = set()
 
     async def prepare(
-        self, assignment: Assignment, account: Account | None, api: Api, is_wanted: Callable[[], bool]
+        self,
+        assignment: Assignment,
+        account: Account | None,
+        api: Api,
+        is_wanted: Callable[[], bool],
+        holds: contextlib.ExitStack,
     ) -> Prepared | None:
-        """None if the attempt is no longer wanted."""
+        """None if the attempt is no longer wanted. `holds` keeps its environment while it waits for its gang."""
         needs, waiter = assignment.needs, _Waiter(assignment.attempt, account, api, is_wanted)
         if needs is None:
             return Prepared()
         try:
             built = await self._environment(waiter, needs.lock_key) if needs.lock_key else None
             built = await self._torch(waiter) if needs.any_torch else built
+            if built:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(holds.enter_context(open_own(built.use_file)), fcntl.LOCK_SH | fcntl.LOCK_NB)
             if built and needs.base_image:
                 request = {"builder": self._hardware.builder, "image": needs.image, "base": needs.base_image}
                 request |= {"prefix": str(built.prefix), "variables": built.variables, "account": account}  # type: ignore[dict-item]

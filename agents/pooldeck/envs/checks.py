@@ -93,7 +93,7 @@ def check(torch: Torch, machines: Sequence[Machine], kind: str, dialect: str = "
     if better is None or (better == replace(torch, origin=PYPI) and worst.verdict == WARNING):
         advice = " No known build of torch suits them all: update the driver." if torch.origin in (PYPI, CONDA) else ""
         return replace(worst, reason=worst.reason + advice * (worst.verdict == INCOMPATIBLE))
-    return replace(worst, fix=lines_for(better, kind, dialect))
+    return replace(worst, fix=lines_for(replace(better, companions=torch.companions), kind, dialect))
 
 
 def nearest_build(torch: Torch, machines: Sequence[Machine]) -> Torch | None:
@@ -115,15 +115,19 @@ def nearest_build(torch: Torch, machines: Sequence[Machine]) -> Torch | None:
 
 def lines_for(build: Torch, kind: str, dialect: str) -> str:
     url, version = f"{builds.PYTORCH_INDEX}/{build.variant}", f"{build.version}+{build.variant}"
-    name, pip = f"pytorch-{build.variant}", [f"--extra-index-url {url}", f"torch=={version}"]
+    # The solver finds the companions' versions that match.
+    name, others = f"pytorch-{build.variant}", build.companions.split()
+    pip = [f"--extra-index-url {url}", f"torch=={version}", *others]
     if kind == CONDA:
         return f"- pip: {json.dumps(pip)}"
     if kind == DECORATORS:
-        return f'@pypi(packages={{"torch": "{version}"}})'
+        return f"@pypi(packages={json.dumps({'torch': version} | dict.fromkeys(others, ''))})"
     if kind != PYPROJECT:
         return "\n".join(pip)
     if dialect == "poetry":
-        pin = f'torch = {{ version = "{version}", source = "{name}" }}'
-        return f'{pin}\n\n[[tool.poetry.source]]\nname = "{name}"\nurl = "{url}"\npriority = "explicit"'
+        versions = {"torch": version} | dict.fromkeys(others, "*")
+        pins = "".join(f'{one} = {{ version = "{pin}", source = "{name}" }}\n' for one, pin in versions.items())
+        return f'{pins}\n[[tool.poetry.source]]\nname = "{name}"\nurl = "{url}"\npriority = "explicit"'
+    sources = "".join(f'{one} = {{ index = "{name}" }}\n' for one in ("torch", *others))
     index = f'[[tool.uv.index]]\nname = "{name}"\nurl = "{url}"\nexplicit = true'
-    return f'"torch=={version}",\n\n[tool.uv.sources]\ntorch = {{ index = "{name}" }}\n\n{index}'
+    return f"{json.dumps(pip[1:])[1:-1]},\n\n[tool.uv.sources]\n{sources}\n{index}"

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from pooldeck.protocol.records import load
+from pooldeck.sdk.secrets import is_secret_name
 
 T = TypeVar("T")
 
@@ -18,10 +20,32 @@ _QUERY_TOKEN = re.compile(
     r"(?<=[?&])([\w-]{0,40}(?:token|key|sig|signature|password|secret|credential)=)[^\s&#\"']+", re.I
 )
 _LOGIN_AND_HOST = re.compile(r"https?://([^\s/?#:]{0,4000}):?([^\s/?#]{0,4000})@([^\s/:@]+)")
+_SHORTEST_SECRET = 8
+
+_placeholders: dict[str, str] = {}
+
+
+def expanded(text: str) -> str:
+    """With each ${VARIABLE} that is set. `scrub` puts back those that look secret."""
+
+    def value_of(found: re.Match[str]) -> str:
+        value = os.environ.get(found[1], found[0])
+        if is_secret_name(found[1]) and len(value) >= _SHORTEST_SECRET:
+            _placeholders[value] = found[0]
+        return value
+
+    return re.sub(r"\$\{(\w+)\}", value_of, text)
+
+
+def without_login(url: str) -> str:
+    return _LOGIN.sub("", url)
 
 
 def scrub(text: str) -> str:
-    return _QUERY_TOKEN.sub(r"\1", _CHANNEL_TOKEN.sub(r"\1", _LOGIN.sub("", text)))
+    text = without_login(text)
+    for value, placeholder in _placeholders.items():
+        text = text.replace(value, placeholder)
+    return _QUERY_TOKEN.sub(r"\1", _CHANNEL_TOKEN.sub(r"\1", text))
 
 
 def public(record: T) -> T:

@@ -1,7 +1,7 @@
 """Finds out which torch, and which CUDA, a declaration or a lock amounts to."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -24,6 +24,8 @@ class Torch:
     variant: str = ""
     # "pypi" for PyTorch's own wheels, "conda" or "image"; empty if there is no torch.
     origin: str = ""
+    # torchvision and torchaudio, if they are there: their builds must change with it.
+    companions: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         build = f"CUDA {self.cuda}" if self.cuda else "CPU only" if self.variant == "cpu" else self.variant
@@ -79,7 +81,15 @@ def in_image(image: str) -> Torch:
     return _torch(version[0] if version else "", variant, "image" if version else "", cuda[0] if cuda else "")
 
 
+def _with_companions(torch: Torch, names: set[str]) -> Torch:
+    return replace(torch, companions=" ".join(name for name in builds.FAMILY[1:] if name in names))
+
+
 def in_lock(lock: Lock) -> Torch:
+    return _with_companions(_in_lock(lock), {package.name for package in lock.packages})
+
+
+def _in_lock(lock: Lock) -> Torch:
     if lock.image:
         return in_image(lock.image)
     named: dict[tuple[str, str], Package] = {(one.kind, one.name): one for one in lock.packages}
@@ -99,6 +109,12 @@ def in_lock(lock: Lock) -> Torch:
 
 def in_declaration(declared: Declaration) -> Torch:
     """For Linux on x86_64."""
+    return _with_companions(
+        _in_declaration(declared), {*map(pypi_name, declared.pypi), *map(conda_name, declared.conda)}
+    )
+
+
+def _in_declaration(declared: Declaration) -> Torch:
     if declared.image:
         return in_image(declared.image)
     pins = _pypi_pins(declared)

@@ -28,6 +28,7 @@ def install(
 ) -> dict[str, str]:
     """Return the variables that its tasks need. `python` is this machine's; `secrets` has URLs with credentials."""
     own = settings.current()
+    lock = replace(lock, packages=[replace(one, url=credentials.expanded(one.url)) for one in lock.packages])
     conda = [package for package in lock.packages if package.kind == CONDA] or _python_for(lock, python, own, cache)
     pypi = [package for package in lock.packages if package.kind == PYPI]
     with tools.workshop(cache, [*secrets, *(index.url for index in own.indexes), own.channel]) as (folder, env):

@@ -29,7 +29,7 @@ def is_one(url: str) -> bool:
     """Other projects name their indexes after CUDA versions too, but do not carry torch."""
     if not (url.startswith("http") and torch_builds.variant_of_index(url)):
         return False
-    request = urllib.request.Request(f"{credentials.scrub(url).rstrip('/')}/torch/")
+    request = urllib.request.Request(f"{credentials.without_login(url).rstrip('/')}/torch/")
     for login in credentials.logins([url]).values():
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(':'.join(login).encode()).decode()}")
     is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost")
@@ -59,7 +59,9 @@ def narrowed(urls: Sequence[str]) -> Iterator[list[str]]:
             found = re.fullmatch(r"/(\d{1,3})/([\w-]+)/", self.path)
             if found and int(found[1]) < len(urls) and _OWN.fullmatch(found[2]):
                 self.send_response(302)
-                self.send_header("Location", f"{credentials.scrub(urls[int(found[1])]).rstrip('/')}/{found[2]}/")
+                self.send_header(
+                    "Location", f"{credentials.without_login(urls[int(found[1])]).rstrip('/')}/{found[2]}/"
+                )
             else:
                 self.send_response(404)
             self.send_header("Content-Length", "0")

@@ -44,7 +44,7 @@ def answer_of(what: str, output: str | bytes, code: int) -> Any:
         raise killed(what, code)
     answer = json.loads(output)
     if "error" in answer:
-        raise (Unsolvable if answer["is_unsolvable"] else PooldeckError)(answer["error"])
+        raise (Unsolvable if answer["is_unsolvable"] else PooldeckError)(credentials.scrub(answer["error"]))
     return answer["result"]
 
 

@@ -33,6 +33,8 @@ def read(argument: str) -> Declaration:
     declared = _read_file(path, parts)
     if len(declared.pypi) + len(declared.conda) + len(declared.constraints) > environments.PACKAGES:
         raise PooldeckError(f"{path} names more than {environments.PACKAGES:,} packages. Name only what you import.")
+    if not (declared.pypi or declared.conda or declared.folders):
+        declared.notices.append(f"{path.name} names no packages.")
     if not declared.python and (pinned := path.with_name(".python-version")).is_file():
         version = re.search(r"^\s*(3\.\d+)", read_text(pinned), re.MULTILINE)
         declared = replace(declared, python=version[1] if version else "")

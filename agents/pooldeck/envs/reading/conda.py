@@ -8,7 +8,7 @@ import yaml
 from rattler import MatchSpec
 from rattler.exceptions import InvalidMatchSpecError
 
-from pooldeck.envs import evidence
+from pooldeck.envs import credentials, evidence
 from pooldeck.envs.reading.requirements import Reader
 from pooldeck.envs.reading.text import Unreadable, read_text, shown
 from pooldeck.protocol import environments
@@ -38,7 +38,9 @@ def read(path: Path) -> Declaration:
     sections = _sections(path, text)
     declared = Declaration(environments.CONDA, "", files={path.name: text})
     pip = Reader(declared, path)
-    declared.channels.extend(_word(path, node) for node in _items(path, sections.get("channels"), "channels"))
+    declared.channels.extend(
+        credentials.expanded(_word(path, node)) for node in _items(path, sections.get("channels"), "channels")
+    )
     for node in _items(path, sections["dependencies"], "dependencies"):
         if isinstance(node, yaml.MappingNode) and [key.value for key, _ in node.value] == ["pip"]:
             for line in _items(path, node.value[0][1], "pip"):

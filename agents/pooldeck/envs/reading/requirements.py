@@ -11,6 +11,7 @@ from typing import NoReturn
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from pooldeck.envs.credentials import expanded
 from pooldeck.envs.reading.text import Unreadable, read_text, shown
 from pooldeck.protocol import environments
 from pooldeck.protocol.environments import Declaration, Index
@@ -96,7 +97,7 @@ class Reader:
         try:
             if len(line) > LINE_CHARS:
                 raise ValueError(f"it is over {LINE_CHARS:,} characters. Put each package on a line of its own.")
-            line = re.sub(r"\$\{(\w+)\}", lambda found: os.environ.get(found[1], found[0]), line)
+            line = expanded(line)
             text, *flags = re.split(r"(?:^|\s)(?=--?[a-zA-Z])", line, maxsplit=1)
             options = self._parse(flags[0] if flags else "")
             if text.strip():

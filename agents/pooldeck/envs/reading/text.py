@@ -22,7 +22,11 @@ def read_text(path: Path) -> str:
         raise Unreadable(path, None, f"{error.strerror}. Check its name and permissions.") from None
     if len(data) > FILE_BYTES:
         raise Unreadable(path, None, f"it is over {format_bytes(FILE_BYTES)}. Name only the packages that you need.")
-    return "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines()) + "\n"
+    # Text that is copied from a web page may have no-break spaces.
+    lines = data.decode(json.detect_encoding(data), "replace").replace("\xa0", " ").splitlines()
+    if lines and lines[0].startswith("```"):
+        raise Unreadable(path, 1, "this is a Markdown fence. Remove the lines with ``` from the top and the end.")
+    return "\n".join(lines) + "\n"
 
 
 def shown(text: object) -> str:
