@@ -1,9 +1,11 @@
 """A user's Metaflow flow, in a folder of its own, run by the real Metaflow. Benchmarks use it too."""
 
 import json
+import os
 import re
 import sys
 import textwrap
+from pathlib import Path
 
 from tests.support.site import wait_until
 
@@ -43,6 +45,8 @@ class UserFlow:
     def _spawn(self, arguments, env):
         own = {
             "HOME": self.site.user_home,
+            # Metaflow starts local @parallel workers as `python`.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "METAFLOW_USER": "ada",
             "METAFLOW_CLIENT_CACHE_PATH": self.folder / ".cache",
         }

@@ -218,7 +218,7 @@ def test_a_notebook_starts_run_after_run_and_survives_an_error_in_a_cell(tracker
 
         def states():
             runs = tracker.get("runs/", flow="explore")["results"]
-            return sorted((run["state"], run["summary"].get("loss", {}).get("count")) for run in runs)
+            return sorted((run["state"], run["summary"].get("loss", {}).get("count", 0)) for run in runs)
 
         wait_until(lambda: states() == [("completed", 1), ("running", 2)])
     finally:

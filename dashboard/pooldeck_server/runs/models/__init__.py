@@ -1,0 +1,35 @@
+from pooldeck_server.runs.models.descriptions import KnownName, Param, Provenance, SharedText, Tag
+from pooldeck_server.runs.models.lifecycle import (
+    FINAL_STATES,
+    WAITING_STATES,
+    Attempt,
+    AttemptState,
+    DeletedRun,
+    Flow,
+    Job,
+    Progress,
+    Run,
+    State,
+    StateChange,
+    Task,
+)
+
+__all__ = [
+    "FINAL_STATES",
+    "WAITING_STATES",
+    "Attempt",
+    "AttemptState",
+    "DeletedRun",
+    "Flow",
+    "Job",
+    "KnownName",
+    "Param",
+    "Progress",
+    "Provenance",
+    "Run",
+    "SharedText",
+    "State",
+    "StateChange",
+    "Tag",
+    "Task",
+]
