@@ -101,7 +101,8 @@ def test_ddp_across_hosts_is_interrupted_and_resumes_to_the_same_weights(hosts, 
         "echo $MASTER_ADDR",
         "sh",
     )
-    assert Path(trial["jobs"][0]["output_path"], "rank_1.txt").read_text() == f"{network.address_of(0)}\n"
+    master = network.address_of(int(trial["tasks"][0]["attempts"][0]["node"].removeprefix("node-")))
+    assert Path(trial["jobs"][0]["output_path"], "rank_1.txt").read_text() == f"{master}\n"
     lines = [json.loads(line)["text"] for line in follow(site, hosts[0], disturbed["id"])]
 
     ended = pooldeck("show", disturbed["id"])

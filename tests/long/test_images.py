@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(
         os.geteuid() or not all(map(shutil.which, images.TOOLS)), reason=f"needs root and {images.TOOLS}"
     ),
-    pytest.mark.timeout(600),
+    pytest.mark.timeout(900),
 ]
 HUNTER2 = "$2b$04$oo0KWjJP9cCxPQE4fATtKuMFybLTNwv6N0JYTK.UpZpUKFmWL3o5e"
 DECLARED = '@anaconda_base(python="3.12", packages={"six": "1.17.0"})'

@@ -40,7 +40,8 @@ class Supervisor:
         self._assemblers = {"stdout": LineAssembler(), "stderr": LineAssembler()}
         self._stderr_tail: deque[str] = deque(maxlen=outcome.TAIL_LINES)
         self._samples: deque[tuple[int, sampler.Readings]] = deque(maxlen=1000)
-        self._oom_kills = deque([outcome.oom_kills()], maxlen=10)
+        # An engine may take a while to report the exit.
+        self._oom_kills = deque([outcome.oom_kills()], maxlen=120 if launch.container else 10)
         self._terminated: set[int] = set()
         self._kill_at = math.inf
         self._stop_signals: set[int] = set()
