@@ -15,8 +15,7 @@ from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
 from pooldeck.client.api import Api
 from pooldeck.envs.store import Built
-from pooldeck.protocol.environments import Needs
-from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang
+from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang, Needs
 from pooldeck.supervisor.folder import AttemptFolder
 from pooldeck.supervisor.launch import Account, Launch
 from pooldeck.supervisor.output_folder import ARTIFACT_FOLDERS

@@ -1,6 +1,7 @@
 """What a user has declared, the lock that was made of it, and what nodes report. docs/protocol.md has the formats."""
 
 import dataclasses
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -125,21 +126,6 @@ class Lock:
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What a node prepares before it starts a task."""
-
-    lock_key: str = ""
-    import_paths: List[str] = field(default_factory=list)
-    variables: Dict[str, str] = field(default_factory=dict)
-    has_torch: bool = False
-    image: str = ""
-    # If so, the image is first baked from this and the lock, and pushed.
-    base_image: str = ""
-    # Any torch that suits the node will do.
-    any_torch: bool = False
-
-
-@dataclass(frozen=True)
 class BuildReport:
     """It is safe to repeat."""
 
@@ -165,9 +151,6 @@ class Probe:
 
 
 def digest(content: Any) -> str:
-    # Each supervisor imports this module, and OpenSSL would add megabytes to it.
-    import hashlib
-
     content = dataclasses.asdict(content) if dataclasses.is_dataclass(content) else content  # type: ignore[arg-type]
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
 

@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Union
 
-from pooldeck.protocol.environments import Needs
 from pooldeck.protocol.records import load, parse_object
 
 SOCKET_PATH = "ws/agent/"
@@ -118,6 +117,21 @@ class Gang:
     resumes: bool = False
     # For rank 0: another rank is still building its environment.
     others_prepare: bool = False
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a node prepares before it starts a task."""
+
+    lock_key: str = ""
+    import_paths: List[str] = field(default_factory=list)
+    variables: Dict[str, str] = field(default_factory=dict)
+    has_torch: bool = False
+    image: str = ""
+    # If so, the image is first baked from this and the lock, and pushed.
+    base_image: str = ""
+    # Any torch that suits the node will do.
+    any_torch: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from datetime import datetime
 from uuid import UUID
 
 from pooldeck.envs.credentials import scrub
-from pooldeck.protocol.environments import BUILD_LOG_CHARS, BuildReport, Needs, Probe
+from pooldeck.protocol.environments import BUILD_LOG_CHARS, BuildReport, Probe
+from pooldeck.protocol.messages import Needs
 from pooldeck_server import live
 from pooldeck_server.environments.models import Build, Lock
 from pooldeck_server.errors import NotFound, Refused
