@@ -32,7 +32,7 @@ def test_a_requirements_file_with_everything_that_pip_allows(read, tmp_path, mon
     declared = read(
         "requirements.txt",
         f"""
-        -i ${{MIRROR}}/simple
+        -i ${{MIRROR}}/packages
         --extra-index-url={PYTORCH}/cu121
         -r base.txt
         -c limits.txt
@@ -49,7 +49,7 @@ def test_a_requirements_file_with_everything_that_pip_allows(read, tmp_path, mon
     assert declared.pypi[0] == "NumPy>=1.26" and declared.constraints == ["pillow<11"]
     assert declared.pypi[-2:] == ["clip @ git+https://git.example/clip.git@main", "git+https://git.example/other.git"]
     assert [(one.url, one.role) for one in declared.indexes] == [
-        ("https://mirror.example/simple", "default"),
+        ("https://mirror.example/packages", "default"),
         (f"{PYTORCH}/cu121", "extra"),
     ]
     assert (declared.hashes, declared.options) == ({"six": ["a" * 64]}, ["--pre"])
@@ -191,7 +191,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, name, text, message
 
 def test_no_credential_survives(read):
     lines = [
-        "-i https://ada:p@ss@index.example/simple",
+        "-i https://ada:p@ss@index.example/packages",
         "a @ git+https://tok3n@git.example/a",
         "b @ git+ssh://git@git.example/b",
     ]
