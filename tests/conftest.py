@@ -8,7 +8,11 @@ import pytest
 from hypothesis import settings
 
 from tests.support.packages import Packages
+from tests.support.services import new_database
 from tests.support.site import Site
+
+# From `scripts/test --services`.
+POSTGRES, REDIS = os.environ.get("TEST_DATABASE_URL"), os.environ.get("TEST_REDIS_URL")
 
 # Tests that were started with `&` would hand SIGINT down ignored to the programs that they interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -37,13 +41,18 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def migrated_database(tmp_path_factory):
     """Saves each test's server its first migration."""
-    site = Site(tmp_path_factory.mktemp("template"))
+    shared = {"POOLDECK_DATABASE_URL": new_database(POSTGRES)} if POSTGRES else {}
+    site = Site(tmp_path_factory.mktemp("template"), **shared)
     manage = Path(__file__).parents[1] / "manage.py"
     assert site.spawn([sys.executable, manage, "migrate"]).wait() == 0
-    return site.home / "server" / "pooldeck.sqlite3"
+    return shared.get("POOLDECK_DATABASE_URL") or site.home / "server" / "pooldeck.sqlite3"
 
 
 def prepared_site(folder, database, **variables):
+    if POSTGRES:
+        return Site(
+            folder, POOLDECK_DATABASE_URL=new_database(POSTGRES, database), POOLDECK_REDIS_URL=REDIS, **variables
+        )
     site = Site(folder, **variables)
     (site.home / "server").mkdir(mode=0o700, parents=True)
     shutil.copy(database, site.home / "server")

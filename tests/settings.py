@@ -8,6 +8,7 @@ import tempfile
 for name in [name for name in os.environ if name.startswith("POOLDECK_")]:
     del os.environ[name]
 os.environ["POOLDECK_HOME"] = tempfile.mkdtemp(prefix="pooldeck-tests-")
+os.environ["POOLDECK_DATABASE_URL"] = os.environ.get("TEST_DATABASE_URL", "")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 atexit.register(shutil.rmtree, os.environ["POOLDECK_HOME"], ignore_errors=True)
 
@@ -15,4 +16,5 @@ from pooldeck_server.settings import *  # noqa: E402, F403
 
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 # pytest-django keeps a database in memory only under this name. The system tests run on our own back end.
-DATABASES["default"]["ENGINE"] = "django.db.backends.sqlite3"  # noqa: F405
+if not os.environ.pop("POOLDECK_DATABASE_URL"):
+    DATABASES["default"]["ENGINE"] = "django.db.backends.sqlite3"  # noqa: F405

@@ -1,16 +1,15 @@
-"""The process behind `pooldeck up` and `pooldeck demo`."""
+"""The process behind `pooldeck up`, `demo`, `move-to-postgres` and `manage`."""
 
 import argparse
 import os
+import sys
 
 from pooldeck import lifetime
 from pooldeck.errors import PooldeckError, exit_with_one_line
 from pooldeck_server.serving import listening
 
 
-def run(options: argparse.Namespace) -> None:
-    listener = listening.claim(options.host, options.port)
-
+def _set_up_django() -> None:
     import django
 
     # Whatever Django project the user's shell is set up for, this one is ours.
@@ -18,28 +17,65 @@ def run(options: argparse.Namespace) -> None:
     django.setup()
     del os.environ["DJANGO_SETTINGS_MODULE"]
 
-    from django.db import DatabaseError
 
-    from pooldeck_server.serving import server, startup
-
-    try:
-        startup.migrate()
-    except DatabaseError as error:
-        raise PooldeckError(
-            f"Cannot use the database in POOLDECK_HOME ({error}). Check its disk, or restore it."
-        ) from None
-    server.serve(listener, server.ServeOptions(not options.no_agent, not options.no_browser, options.quiet))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m pooldeck_server")
+def serve(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m pooldeck_server serve")
     parser.add_argument("host")
     parser.add_argument("port", type=int)
     for flag in ("--no-agent", "--no-browser", "--quiet"):
         parser.add_argument(flag, action="store_true")
+    options = parser.parse_args(arguments)
+    listener = listening.claim(options.host, options.port)
+    migrate([])
+
+    from pooldeck_server.serving import server
+
+    server.serve(listener, server.ServeOptions(not options.no_agent, not options.no_browser, options.quiet))
+
+
+def migrate(_: list[str]) -> None:
+    _set_up_django()
+
+    from django.db import DatabaseError
+
+    from pooldeck_server.serving import startup
+
+    try:
+        startup.migrate()
+    except DatabaseError as error:
+        cause = str(error).partition("\n")[0]
+        raise PooldeckError(
+            f"Cannot use the database in {startup.place_of_data()} ({cause}). Check its disk and rights, or restore it."
+        ) from None
+
+
+def move(_: list[str]) -> None:
+    listening.lock_folder("Stop it first.")
+    _set_up_django()
+
+    from django.db import DatabaseError
+
+    from pooldeck_server.serving import moving
+
+    try:
+        moving.move(lambda text: print(text, flush=True))
+    except DatabaseError as error:
+        cause = str(error).partition("\n")[0]
+        raise PooldeckError(f"Nothing was moved: {cause}. Mend that, and try again.") from None
+
+
+def manage(arguments: list[str]) -> None:
+    _set_up_django()
+
+    from django.core.management import execute_from_command_line
+
+    execute_from_command_line(["pooldeck manage", *arguments])
+
+
+def main() -> None:
     lifetime.end_with_parent()
     with exit_with_one_line():
-        run(parser.parse_args())
+        {"serve": serve, "migrate": migrate, "move": move, "manage": manage}[sys.argv[1]](sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -9,13 +9,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from django.db import OperationalError, connection, models, transaction
+from django.conf import settings
+from django.db import InterfaceError, InternalError, OperationalError, connection, models, transaction
 
 log = logging.getLogger(__name__)
 Row = TypeVar("Row", bound=models.Model)
 Item = TypeVar("Item")
 
+# The database is full, busy or away, which is no fault of the query.
+OUTAGES = (OperationalError, InterfaceError, InternalError)
 _PAGES_AT_ONCE = 2000
+
+
+def is_shared() -> bool:
+    """Whether other servers may use it too."""
+    return connection.vendor == "postgresql"
+
+
+def let_go() -> None:
+    """Before a long wait, since PostgreSQL's connections are few."""
+    if is_shared() and not connection.in_atomic_block:
+        connection.close()
+
+
+def size_bytes() -> int:
+    if is_shared():
+        return rows("SELECT pg_database_size(current_database())")[0][0]
+    return sum(path.stat().st_size for path in settings.STATE_DIR.glob(f"{settings.SQLITE_FILE.name}*"))
 
 
 @contextmanager
@@ -61,9 +81,11 @@ def _columns(model: type[models.Model], values: dict[str, Any]) -> tuple[list[st
 
 
 def log_failure(what: str, error: Exception) -> None:
-    """A full or busy database is said in one line; anything else is a bug, and gets its traceback."""
-    if isinstance(error, OperationalError):
-        log.error("%s: %s. Check the disk of POOLDECK_HOME; agents keep their records meanwhile.", what, error)
+    """An outage is said in one line; anything else is a bug, and gets its traceback."""
+    if isinstance(error, OUTAGES):
+        place = "PostgreSQL" if is_shared() else "the disk of POOLDECK_HOME"
+        cause = str(error).partition("\n")[0]
+        log.error("%s: %s. Check %s; agents keep their records meanwhile.", what, cause, place)
     else:
         log.error("%s.", what, exc_info=error)
 
@@ -91,7 +113,7 @@ def batched(items: Sequence[Item], size: int = 500) -> Iterator[Sequence[Item]]:
 
 def release_free_pages() -> None:
     """Give the room of deleted rows back to the disk, in steps that let others write in between."""
-    if connection.in_atomic_block or not rows("PRAGMA auto_vacuum")[0][0]:
+    if is_shared() or connection.in_atomic_block or not rows("PRAGMA auto_vacuum")[0][0]:
         return
     for _ in range(0, rows("PRAGMA freelist_count")[0][0], _PAGES_AT_ONCE):
         # execute() would stop after the pragma's first page.

@@ -1,4 +1,4 @@
-"""In-process fan-out of news, after commit. The database is the truth, so a missed message heals."""
+"""Fan-out of news, after commit. The database is the truth, so a missed message heals."""
 
 import json
 import threading
@@ -12,11 +12,14 @@ POOLS = "pools"
 ENVIRONMENTS = "environments"
 # Someone lost a right, so open sockets check theirs again.
 ACCESS = "access"
+# News from another server may have been missed, so sockets read the database again.
+GAP = "gap"
 
 Listener = Callable[[str], None]
 
 _listeners: dict[str, frozenset[Listener]] = {}
 _lock = threading.Lock()
+_relays: list[Callable[[str, str], None]] = []
 
 
 def run_topic(run_id: object) -> str:
@@ -51,16 +54,29 @@ def encode(topic: str, kind: str, content: dict[str, Any]) -> str:
 
 
 def publish(topic: str, build: Callable[[], dict[str, Any] | None], kind: str = "delta") -> None:
-    """The message is built only if someone listens, and then once for all of them."""
+    """The message is built only if someone may listen, and then once for all of them."""
 
     def send() -> None:
-        listeners = _listeners.get(topic)
-        if listeners and (content := build()) is not None:
+        if (_relays or topic in _listeners) and (content := build()) is not None:
             message = encode(topic, kind, content)
-            for listener in listeners:
-                listener(message)
+            for take in (deliver, *_relays):
+                take(topic, message)
 
     transaction.on_commit(send, robust=True)
+
+
+def deliver(topic: str, message: str) -> None:
+    """To this process's listeners."""
+    for listener in _listeners.get(topic, ()):
+        listener(message)
+
+
+def announce_gap() -> None:
+    deliver(GAP, "")
+
+
+def forward_to(relay: Callable[[str, str], None]) -> None:
+    _relays.append(relay)
 
 
 def changed(*topics: str) -> None:

@@ -1,59 +1,50 @@
 """Django's settings, from POOLDECK_* variables. docs/settings.md lists them."""
 
-import os
-import secrets
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from pooldeck import __version__
 from pooldeck.client import config
-from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
-
-
-def _number(name: str, default: float, lowest: float) -> float:
-    text = os.environ.get(name, "").strip() or str(default)
-    if not text.replace(".", "", 1).isdecimal() or not lowest <= float(text) <= 10**6:
-        raise PooldeckError(f"{name}={text} is not a number from {lowest:g} to 1,000,000. Correct or unset it.")
-    return float(text)
-
-
-def _bucket(name: str) -> str:
-    text = os.environ.get(name, "").strip()
-    scheme, _, path = text.partition("://")
-    if text and not (scheme.lower() == "s3" and path.strip("/")):
-        raise PooldeckError(f"{name}={text} is not like s3://BUCKET/FOLDER. Correct it, or unset it to use the disk.")
-    return text and f"s3://{path.strip('/')}"
-
-
-def _secret_key(path: Path) -> str:
-    if not path.exists() or not path.stat().st_size:
-        path.write_text(secrets.token_urlsafe(50))
-    return path.read_text()
-
+from pooldeck_server import configuration as given
 
 STATE_DIR = config.home() / "server"
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 BLOB_DIR = STATE_DIR / "blobs"
-PUBLIC_URL = config.clean_url(url) if (url := os.environ.get("POOLDECK_PUBLIC_URL")) else ""
-LOST_AFTER_SECONDS = _number("POOLDECK_LOST_AFTER_SECONDS", 30, lowest=3)
-FULL_RATE_READINGS_DAYS = _number("POOLDECK_FULL_RATE_READINGS_DAYS", 7, lowest=0)
+SQLITE_FILE = STATE_DIR / "pooldeck.sqlite3"
+LOST_AFTER_SECONDS = given.number("POOLDECK_LOST_AFTER_SECONDS", 30, lowest=3)
+FULL_RATE_READINGS_DAYS = given.number("POOLDECK_FULL_RATE_READINGS_DAYS", 7, lowest=0)
 # 0 keeps them for ever.
-KEEP_RUNS_DAYS = _number("POOLDECK_KEEP_RUNS_DAYS", 0, lowest=0)
-KEEP_ARTIFACTS_DAYS = _number("POOLDECK_KEEP_ARTIFACTS_DAYS", 0, lowest=0)
-STORAGE = _bucket("POOLDECK_STORAGE")
+KEEP_RUNS_DAYS = given.number("POOLDECK_KEEP_RUNS_DAYS", 0, lowest=0)
+KEEP_ARTIFACTS_DAYS = given.number("POOLDECK_KEEP_ARTIFACTS_DAYS", 0, lowest=0)
+STORAGE = given.bucket("POOLDECK_STORAGE")
+REDIS_URL = given.redis_url("POOLDECK_REDIS_URL")
+
+PUBLIC_URL = given.public_url("POOLDECK_PUBLIC_URL")
+_public = urlsplit(PUBLIC_URL)
+PUBLIC_ORIGIN = PUBLIC_URL.removesuffix(_public.path)
+PATH_PREFIX = _public.path
+HAS_TLS = _public.scheme == "https"
 
 _PACKAGE = Path(__file__).resolve().parent
 # Inside the package in a wheel; at the top in a checkout.
 ASSET_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1]
 
-SECRET_KEY = _secret_key(STATE_DIR / "secret-key")
-DEBUG = os.environ.get("POOLDECK_DEBUG") == "1"
+SECRET_KEY = given.secret_key("POOLDECK_SECRET_KEY", STATE_DIR / "secret-key")
+DEBUG = given.text("POOLDECK_DEBUG") == "1"
 # Nodes reach the server by any of its names, and nothing is served without a credential.
 ALLOWED_HOSTS = ["*"]
-_public = urlsplit(PUBLIC_URL)
-CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if PUBLIC_URL else []
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+FORCE_SCRIPT_NAME = PATH_PREFIX or None
+CSRF_TRUSTED_ORIGINS = [PUBLIC_ORIGIN] if PUBLIC_URL else []
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{PATH_PREFIX}/"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = HAS_TLS
+SECURE_SSL_HOST = _public.netloc
+# Programs do not follow redirects with their token, and may come from inside the cluster.
+SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{PATH_PREFIX}/'[1:])}(api/|metaflow/|healthz|metrics)"]
+SECURE_HSTS_SECONDS = 180 * 86400 * HAS_TLS
+# They ask for HSTS on subdomains and in browsers' lists, which would bind other sites of the owner's domain.
+SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Cookies ignore ports, so Django's default names would collide with any other project on localhost.
 SESSION_COOKIE_NAME = "pooldeck_session"
 CSRF_COOKIE_NAME = "pooldeck_csrf"
@@ -66,6 +57,7 @@ INSTALLED_APPS = [
     # First, so that its runserver replaces that of staticfiles.
     "pooldeck_server.serving",
     "pooldeck_server.web",
+    "pooldeck_server.servers",
     "pooldeck_server.accounts",
     "pooldeck_server.pools",
     "pooldeck_server.environments",
@@ -94,6 +86,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "pooldeck_server.web.middleware.PageMiddleware",
 ]
 ROOT_URLCONF = "pooldeck_server.urls"
@@ -113,28 +106,12 @@ TEMPLATES = [
         },
     }
 ]
-STATIC_URL = "/static/"
+STATIC_URL = f"{PATH_PREFIX}/static/"
 # For `collectstatic`, should a proxy serve these files; the server itself needs no such step.
 STATIC_ROOT = config.home() / "static"
 STATICFILES_DIRS = [ASSET_DIR / "static"]
 
-DATABASES = {
-    "default": {
-        "ENGINE": "pooldeck_server.sqlite",
-        "NAME": STATE_DIR / "pooldeck.sqlite3",
-        "OPTIONS": {
-            "init_command": (
-                # FULL: an acknowledged batch is deleted from its spool, so it must survive a power cut.
-                "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=8388608; "
-                # Otherwise each savepoint of the writer spills to a file. Some builds also overwrite what is deleted.
-                "PRAGMA temp_store=MEMORY; PRAGMA secure_delete=FAST"
-            ),
-            # A transaction that starts as a reader cannot wait for the write lock; it fails.
-            "transaction_mode": "IMMEDIATE",
-            "timeout": 20,
-        },
-    }
-}
+DATABASES = {"default": given.postgres("POOLDECK_DATABASE_URL") or given.sqlite(SQLITE_FILE)}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = "UTC"
 USE_I18N = False
@@ -192,6 +169,8 @@ LOGGING = {
         "django": {"handlers": [], "level": "INFO"},
         # A refused request is answered, not logged.
         "django.request": {"level": "ERROR"},
+        # We say once that the database is away; the pool would for each try.
+        "psycopg": {"level": "ERROR"},
         "django.security": {"level": "CRITICAL"},
     },
 }

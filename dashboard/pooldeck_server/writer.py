@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from django.db import connection, transaction
 
+from pooldeck_server import database, metrics
+
 T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future]
 
@@ -31,6 +33,7 @@ def submit(work: Callable[[], T]) -> Future[T]:
 def run(work: Callable[[], T]) -> T:
     """Wait for the commit. Inside a transaction the work joins that, whose lock the writer could never get."""
     if not connection.in_atomic_block:
+        database.let_go()
         return submit(work).result()
     with transaction.atomic():
         return work()
@@ -49,7 +52,7 @@ def _run() -> None:
 def _write_group(job: Job) -> None:
     futures, outcomes = [job[1]], []
     try:
-        with transaction.atomic():
+        with metrics.COMMIT_SECONDS.time(), transaction.atomic():
             deadline = time.monotonic() + GROUP_SECONDS
             outcomes.append(_attempt(job[0]))
             while not _jobs.empty() and time.monotonic() < deadline and not connection.needs_rollback:

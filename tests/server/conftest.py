@@ -1,10 +1,14 @@
 import pytest
 
+from pooldeck_server.database import is_shared, rows
 from tests.support.cluster import Cluster
 
 
 @pytest.fixture
 def cluster(db):
+    if is_shared():
+        # A rollback does not take back PostgreSQL's numbers.
+        rows("SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S' AND relname !~ '^(auth|django)_'")
     return Cluster()
 
 

@@ -139,7 +139,7 @@ def test_capacity_tells_free_from_used_and_from_outside_use(cluster):
 )
 def test_add_a_node_says_what_stands_in_the_way(cluster, settings, monkeypatch, bound, host, public, warnings, address):
     monkeypatch.setenv("POOLDECK_HOST", bound)
-    settings.PUBLIC_URL = public
+    settings.PUBLIC_URL = settings.PUBLIC_ORIGIN = public
     actions.create_pool(cluster.admin, "lab")
     page = browser_of(cluster.admin).post("/compute/pools/lab/add-node/", headers={"Host": host}).text
     assert [words for words in ("bound to loopback", "no TLS") if words in page] == warnings

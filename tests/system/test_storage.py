@@ -1,50 +1,9 @@
 """Files in a real S3 server, and the room that deletion gives back."""
 
 import os
-import shutil
-import socket
 
-import boto3
-import httpx
-import pytest
-
-from tests.support.site import POOLDECK, wait_until
-
-KEYS = {"AWS_ACCESS_KEY_ID": "pooldeck", "AWS_SECRET_ACCESS_KEY": "not-a-secret", "AWS_DEFAULT_REGION": "us-east-1"}
-
-
-class Minio:
-    def __init__(self, site):
-        self.site, self.program = site, shutil.which(os.environ.get("MINIO", "minio"))
-        if not self.program:
-            pytest.skip("needs minio on PATH, or its path in MINIO")
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.address = f"127.0.0.1:{listener.getsockname()[1]}"
-        self.start()
-        keys = {name.lower(): KEYS[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
-        self.client = boto3.client("s3", "us-east-1", endpoint_url=f"http://{self.address}", **keys)
-        wait_until(self.has_made_bucket)
-        self.settings = {**KEYS, "AWS_ENDPOINT_URL": f"http://{self.address}", "AWS_MAX_ATTEMPTS": 1}
-
-    def start(self):
-        root = {"MINIO_ROOT_USER": KEYS["AWS_ACCESS_KEY_ID"], "MINIO_ROOT_PASSWORD": KEYS["AWS_SECRET_ACCESS_KEY"]}
-        command = [self.program, "server", self.site.folder / "s3", "--address", self.address, "--quiet"]
-        self.process = self.site.spawn(command, HOME=self.site.folder, MINIO_UPDATE="off", MINIO_BROWSER="off", **root)
-        wait_until(self.is_ready)
-
-    def is_ready(self):
-        try:
-            return httpx.get(f"http://{self.address}/minio/health/cluster", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
-
-    def has_made_bucket(self):
-        return self.client.create_bucket(Bucket="runs")
-
-    def sizes(self):
-        return sorted(
-            one["Size"] for one in self.client.list_objects_v2(Bucket="runs", Prefix="team/").get("Contents", [])
-        )
+from tests.support.services import Minio
+from tests.support.site import POOLDECK
 
 
 def test_files_go_to_s3_wait_out_its_outage_and_leave_it_with_their_run(site):

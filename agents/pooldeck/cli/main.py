@@ -42,7 +42,7 @@ for report in (
     *(experiments.train, experiments.experiments),
     *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
     *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, compute.queue, compute.nodes),
-    *(compute.cordon, compute.drain, compute.uncordon, node.install_torch),
+    *(compute.cordon, compute.drain, compute.uncordon, node.install_torch, server.move_to_postgres),
 ):
     app.command()(report)
 env = new_app("Read, lock, check and build environments.")
@@ -51,6 +51,7 @@ for verb in (environments.inspect, environments.lock, environments.check, enviro
 app.add_typer(env, name="env")
 # A negative number is no option.
 app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
+app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(server.manage)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`up` and `demo`. The server is another program, so that this package never imports Django."""
+"""Commands that run the server. That is another program, so that this package never imports Django."""
 
 import contextlib
 import os
@@ -34,7 +34,24 @@ def up(
 ) -> None:
     """Start the server and an agent for this machine."""
     flags = ["--no-agent"] * no_agent + ["--no-browser"] * no_browser
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "pooldeck_server", host, str(port), *flags])
+    _become_server("serve", host, str(port), *flags)
+
+
+def move_to_postgres() -> None:
+    """Copy a stopped server's SQLite data to POOLDECK_DATABASE_URL.
+
+    With POOLDECK_STORAGE, its files are copied there too.
+    """
+    _become_server("move")
+
+
+def manage(context: typer.Context) -> None:
+    """Run one of Django's commands for the server, such as `check --deploy`."""
+    _become_server("manage", *context.args)
+
+
+def _become_server(*arguments: str) -> None:
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "pooldeck_server", *arguments])
 
 
 def demo(
@@ -48,7 +65,8 @@ def demo(
     with contextlib.ExitStack() as stack:
         server, api = None, _running_server()
         if api is None:
-            server = stack.enter_context(lifetime.tied_child("pooldeck_server", [host, str(port), "--quiet"], {}))
+            arguments = ["serve", host, str(port), "--quiet"]
+            server = stack.enter_context(lifetime.tied_child("pooldeck_server", arguments, {}))
             api = _wait_for(server)
         run = launching.start_benchmark(api, pool="local", seconds=seconds, **_demo_size(api))
         link = api.post("sign-in-links/", run=run["id"])["url"]

@@ -65,7 +65,7 @@ class CallerViewSet(viewsets.GenericViewSet):
 
 
 def absolute_url(request: Request, path: str) -> str:
-    return settings.PUBLIC_URL + path if settings.PUBLIC_URL else request.build_absolute_uri(path)
+    return settings.PUBLIC_ORIGIN + path if settings.PUBLIC_URL else request.build_absolute_uri(path)
 
 
 def body_of(request: Request) -> IO[bytes]:

@@ -10,6 +10,7 @@ from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
 from pooldeck.errors import PooldeckError
+from pooldeck_server.database import OUTAGES, is_shared
 from pooldeck_server.errors import Refused, status_of
 from pooldeck_server.search.expression import BadFilter
 
@@ -21,6 +22,8 @@ def handle(error: Exception, context: dict[str, Any]) -> Response | None:
         return _answer(status_of(error), getattr(error, "code", Refused.code), str(error))
     if isinstance(error, RecursionError):
         return _answer(400, "parse_error", "The JSON is nested too deeply.")
+    if isinstance(error, OUTAGES) and is_shared():
+        return _answer(503, "storage", "The server cannot reach its database. Try again, or tell an admin.")
     if isinstance(error, OperationalError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC):
         return _answer(507, "storage", f"The server cannot use its storage ({error}). Try again, or tell an admin.")
     response = exception_handler(error, context)

@@ -22,6 +22,7 @@ from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
 from pooldeck_server.telemetry import ingest
 
 NODE_REMOVED = "node_removed"
+GIVEN_UP = "given_up"
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ def part(link: Link) -> None:
 
 def wanted(link: Link) -> Wanted:
     node = _node(link)
+    if not node.connection:
+        raise Refused("The other servers took this one for dead, with its sockets.", GIVEN_UP)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
     attempts = (

@@ -1,10 +1,12 @@
 """Nodes and scripts that fall silent, return or are removed, and what that means for their tasks."""
 
+import secrets
 from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
+from django.db.models.functions import Left
 from django.utils import timezone
 
 from pooldeck.protocol.batch import Ended
@@ -16,6 +18,7 @@ from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import gangs, reports, states
 from pooldeck_server.runs.models import Attempt, Job, Task
 from pooldeck_server.runs.selectors import open_attempts
+from pooldeck_server.servers import membership
 from pooldeck_server.telemetry import ingest
 
 # For SIGKILL to take effect.
@@ -23,9 +26,18 @@ KILL_SECONDS = 2
 _REMOVED_NODE = "It starts when its lease on a removed node has run out, so that it never runs twice at once."
 
 
+def new_connection() -> str:
+    return membership.OWN_ID + secrets.token_hex(10)
+
+
 def forget_connections() -> None:
-    """At the server's start: the sockets of the last one are gone."""
-    Node.objects.exclude(connection="").update(connection="")
+    """Those of servers that have gone."""
+    cut = Node.objects.exclude(connection="").exclude(connection__startswith=membership.OWN_ID)
+    cut = cut.alias(server=Left("connection", len(membership.OWN_ID))).exclude(server__in=membership.alive())
+    if cut.exists():
+        with transaction.atomic():
+            live.changed(live.POOLS, *map(live.agent_topic, cut.values_list("pk", flat=True)))
+            cut.update(connection="")
 
 
 def mark_silent_nodes(now: datetime, listening_since: datetime) -> None:

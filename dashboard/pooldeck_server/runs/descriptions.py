@@ -22,7 +22,9 @@ from pooldeck_server.errors import Forbidden, Refused
 from pooldeck_server.runs import selectors
 from pooldeck_server.runs.models import Attempt, KnownName, Param, Provenance, Run, SharedText, Tag
 
-INDEXED_CHARS = 1000
+NAME_CHARS = 1000
+# A name and its value must fit a row of PostgreSQL's index.
+INDEXED_BYTES = 1000
 _GPU_FIELDS = ("uuid", "index", "model", "memory_bytes", "capability", "power_limit_watts")
 _GIT_FIELDS = ("commit", "branch", "remote", "diff", "diff_is_cut")
 
@@ -97,7 +99,7 @@ def add_params(run: Run, params: dict[str, Any], defers: bool = False) -> None:
     changed = [name for name in after if name not in before or json.dumps(before[name]) != json.dumps(after[name])]
     stale = [(run.pk, name) for name in before.keys() - (after.keys() - changed)]
     write_many("DELETE FROM runs_param WHERE run_id = %s AND name = %s", stale)
-    indexed = [name for name in changed if len(name) <= INDEXED_CHARS]
+    indexed = [name for name in changed if name == indexed_part(name)]
     Param.objects.bulk_create(Param(run=run, name=name, **_indexed(after[name])) for name in indexed)
     note_names(run.project_id, KnownName.Kind.PARAM, indexed)
 
@@ -106,7 +108,7 @@ def _storable_params(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict | list) and depth > limits.NESTING:
         raise Refused(f"Parameters nest up to {limits.NESTING} deep.")
     if isinstance(value, dict):
-        return {storable(name)[:INDEXED_CHARS]: _storable_params(item, depth + 1) for name, item in value.items()}
+        return {storable(name)[:NAME_CHARS]: _storable_params(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list):
         return [_storable_params(item, depth + 1) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -118,7 +120,11 @@ def _indexed(value: Any) -> dict[str, Any]:
     if type(value) is float or (type(value) is int and abs(value) <= limits.INTEGER):
         return {"number": value, "text": None}
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return {"number": number_in(text), "text": text[:INDEXED_CHARS]}
+    return {"number": number_in(text), "text": indexed_part(text)}
+
+
+def indexed_part(text: str) -> str:
+    return text[:INDEXED_BYTES].encode(errors="replace")[:INDEXED_BYTES].decode(errors="ignore")
 
 
 def number_in(text: str) -> float | None:

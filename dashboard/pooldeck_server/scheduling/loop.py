@@ -7,15 +7,16 @@ from datetime import timedelta
 from django.db import connection
 from django.utils import timezone
 
-from pooldeck_server import live
+from pooldeck_server import live, metrics
 from pooldeck_server.backends import flows, liveness
-from pooldeck_server.database import log_failure
+from pooldeck_server.database import is_shared, log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
+from pooldeck_server.servers import membership
 
 TICK_SECONDS = 1.0
 ROUND = timedelta(seconds=0.9)
 BRIEF_SECONDS = 0.03
-# A longer gap between ticks means that the server was suspended, stalled or failing.
+# A longer gap between ticks means that the server was suspended, stalled or failing, or that another scheduled.
 DEAF_AFTER = timedelta(seconds=5)
 
 
@@ -28,7 +29,7 @@ class Scheduler:
 
     def start(self) -> None:
         liveness.forget_connections()
-        for topic in (live.RUNS, live.POOLS):
+        for topic in (live.RUNS, live.POOLS, live.GAP):
             live.subscribe(topic, lambda _: self._wake.set())
         self._thread.start()
 
@@ -42,7 +43,9 @@ class Scheduler:
             self._wake.clear()
             started_seconds = time.thread_time()
             try:
-                self._tick()
+                if membership.own.leads:
+                    with metrics.SCHEDULING_SECONDS.time():
+                        self._tick()
             except Exception as error:
                 log_failure("The scheduler's turn failed", error)
                 connection.close()
@@ -56,6 +59,8 @@ class Scheduler:
             self._listening_since = now
         # A busy flow wakes this many times a second, and these go by the clock.
         if not self._last_round <= now < self._last_round + ROUND:
+            if is_shared():
+                liveness.forget_connections()
             liveness.mark_silent_nodes(now, self._listening_since)
             liveness.give_up_on_silent_nodes(now, self._listening_since)
             liveness.mark_silent_scripts(now, self._listening_since)

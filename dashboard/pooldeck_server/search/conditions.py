@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
 from pooldeck.protocol.units import parse_bytes
-from pooldeck_server.runs.descriptions import INDEXED_CHARS, number_in
+from pooldeck_server.runs.descriptions import indexed_part, number_in
 from pooldeck_server.runs.models import Param, Run, State, Tag
 from pooldeck_server.search import numbers
 from pooldeck_server.search.expression import BadFilter, Comparison, Node, Token
@@ -110,7 +110,7 @@ def _number_test(column: str, sign: str, value: Token) -> Q:
 
 
 def _param_test(sign: str, value: Token) -> Q:
-    text, number = value.text[:INDEXED_CHARS], number_in(value.text)
+    text, number = indexed_part(value.text), number_in(value.text)
     if sign == "~":
         return Q(text__icontains=text)
     if sign != "=":

@@ -18,7 +18,7 @@ class Listener:
 
 
 def claim(host: str, port: int) -> Listener:
-    _lock_folder()
+    lock_folder("Use it, or set another POOLDECK_HOME.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listening = socket.create_server((host, port), family=family, backlog=2048)
@@ -36,7 +36,7 @@ def claim(host: str, port: int) -> Listener:
     return Listener(listening, f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
 
 
-def _lock_folder() -> None:
+def lock_folder(advice: str) -> None:
     saved = config.own_server_sign_in_path()
     saved.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
@@ -44,6 +44,4 @@ def _lock_folder() -> None:
         fcntl.flock(os.open(saved.with_name("lock"), os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         where = config.read_sign_in(saved).url or "another address"
-        raise PooldeckError(
-            f"A server already runs from {config.home()}, at {where}. Use it, or set another POOLDECK_HOME."
-        ) from None
+        raise PooldeckError(f"A server already runs from {config.home()}, at {where}. {advice}") from None

@@ -24,6 +24,7 @@ from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.links import sign_in_path
 from pooldeck_server.pools import actions as pools
 from pooldeck_server.pools.models import Pool
+from pooldeck_server.servers import membership
 from pooldeck_server.serving import startup
 from pooldeck_server.serving.listening import Listener
 from pooldeck_server.serving.stack import build_application
@@ -55,6 +56,7 @@ class _Server(uvicorn.Server):
 
 def serve(listener: Listener, options: ServeOptions) -> None:
     stores.check_configured()
+    membership.own.join()
     admin, sign_in = startup.sign_in_admin(listener.url)
     with contextlib.ExitStack() as children:
         if options.agent:
@@ -65,7 +67,8 @@ def serve(listener: Listener, options: ServeOptions) -> None:
             children.enter_context(lifetime.tied_child("pooldeck", arguments, variables))
         address = settings.PUBLIC_URL or listener.url
         get_resolver().check()  # Loads every view now, not on the first request.
-        link = "" if options.quiet else address + sign_in_path(accounts.create_sign_in_link(admin, admin.user))
+        origin = settings.PUBLIC_ORIGIN or listener.url
+        link = "" if options.quiet else origin + sign_in_path(accounts.create_sign_in_link(admin, admin.user))
         connection.close()
 
         # Django spools each upload there, and /tmp is often small, or held in memory.
@@ -96,6 +99,8 @@ def _uvicorn_config() -> uvicorn.Config:
         # A sign-in link carries its token in the URL.
         access_log=False,
         server_header=False,
+        # Proxies keep idle connections for 60 s, and answer 502 if ours has closed one first.
+        timeout_keep_alive=75,
         ws="websockets-sansio",
         # Room for a batch over the limit to arrive, and be rejected for good.
         ws_max_size=2 * limits.BATCH_BYTES,
@@ -110,4 +115,6 @@ def _banner(address: str, link: str, username: str, sign_in: config.SignIn) -> s
         lines.append(f"Commands here still go to {current.url}; `pooldeck login {sign_in.url}` changes that.")
     if parcel.any_left_behind():
         lines.append("Runs logged on this machine are waiting; `pooldeck sync` delivers them.")
-    return "\n".join([*lines, f"Data is in {config.home()}. Ctrl-C stops the server; running tasks carry on."])
+    return "\n".join(
+        [*lines, f"Data is in {startup.place_of_data()}. Ctrl-C stops the server; running tasks carry on."]
+    )

@@ -11,18 +11,20 @@ from django.core.asgi import get_asgi_application
 from servestatic import ServeStaticASGI
 
 from pooldeck_server.scheduling.loop import Scheduler
+from pooldeck_server.servers import membership
 from pooldeck_server.serving.body_limit import BodyLimit
+from pooldeck_server.serving.proxy import BehindProxy, WithPrefix
 from pooldeck_server.sockets.routing import router
 from pooldeck_server.upkeep.loop import Upkeep
 
 
 def build_application() -> Any:
     # With max_age=0 browsers check each file's ETag, so an upgrade never leaves stale scripts.
-    http = ServeStaticASGI(BodyLimit(get_asgi_application()), max_age=0, autorefresh=settings.DEBUG)
+    http = ServeStaticASGI(BodyLimit(WithPrefix(get_asgi_application())), max_age=0, autorefresh=settings.DEBUG)
     app_folders = [Path(apps.get_app_config(label).path, "static") for label in ("admin", "drf_spectacular_sidecar")]
     for folder in (*app_folders, *settings.STATICFILES_DIRS):
-        http.add_files(folder, prefix=settings.STATIC_URL)
-    return ProtocolTypeRouter({"http": http, "websocket": router, "lifespan": _lifespan})
+        http.add_files(folder, prefix="/static/")
+    return BehindProxy(ProtocolTypeRouter({"http": http, "websocket": router, "lifespan": _lifespan}))
 
 
 async def _lifespan(scope: Any, receive: Any, send: Any) -> None:
@@ -34,4 +36,5 @@ async def _lifespan(scope: Any, receive: Any, send: Any) -> None:
     await receive()
     upkeep.stop()
     await sync_to_async(scheduler.stop)()
+    await sync_to_async(membership.own.leave)()
     await send({"type": "lifespan.shutdown.complete"})

@@ -8,16 +8,42 @@ from pooldeck.client import config
 from pooldeck.errors import PooldeckError
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.database import is_shared
+
+MIGRATION_LOCK = int.from_bytes(b"migrate")
 
 
 def migrate() -> None:
+    if not is_shared():
+        _migrate()
+        return
+    import psycopg
+
+    # Not from the pool, which would hide why it cannot connect. Servers that start together migrate in turn.
+    try:
+        turn = psycopg.connect(**connection.get_connection_params(), autocommit=True)  # type: ignore[attr-defined]
+    except psycopg.Error as error:
+        cause = " ".join(str(error).split()[:60])
+        raise PooldeckError(f"Cannot connect to PostgreSQL ({cause}). Check POOLDECK_DATABASE_URL.") from None
+    with turn:
+        if turn.info.parameter_status("server_encoding") != "UTF8":
+            raise PooldeckError("The database is not in UTF-8. Make one with `createdb -E UTF8 -T template0`.")
+        turn.execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
+        _migrate()
+
+
+def place_of_data() -> str:
+    return "PostgreSQL" if is_shared() else str(config.home())
+
+
+def _migrate() -> None:
     executor = MigrationExecutor(connection)
     loader = executor.loader
     assert loader.applied_migrations is not None and loader.disk_migrations is not None
     if loader.applied_migrations.keys() - loader.disk_migrations.keys():
         raise PooldeckError(
-            f"The data in {config.home()} is from a newer Pooldeck, or an unreleased one. "
-            "Upgrade this one, or set POOLDECK_HOME elsewhere."
+            f"The data in {place_of_data()} is from a newer Pooldeck, or an unreleased one. "
+            "Upgrade this one, or give it other data."
         )
     if executor.migration_plan(loader.graph.leaf_nodes()):
         call_command("migrate", verbosity=0, skip_checks=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -13,7 +12,7 @@ from django.utils import timezone
 from pooldeck.protocol import messages
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live, writer
-from pooldeck_server.backends import agents
+from pooldeck_server.backends import agents, liveness
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.identity import identify
@@ -26,6 +25,7 @@ TEXT_MESSAGE_CHARS = 512 * 1024
 
 
 class AgentConsumer(Consumer):
+    peer = "agent"
     link: agents.Link | None = None
 
     async def connect(self) -> None:
@@ -33,13 +33,14 @@ class AgentConsumer(Consumer):
         if not isinstance(node, Node) or self.header(b"origin"):
             await self.close()
             return
-        self.link = agents.Link(node.pk, node.credential_digest, uuid.uuid4().hex)
+        self.link = agents.Link(node.pk, node.credential_digest, liveness.new_connection())
         self._hello: messages.Hello | None = None
         self._closing = False
         self._unanswered: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
         self._greeted, self._wants_changed = asyncio.Event(), asyncio.Event()
         await self.accept()
-        self.listen(live.agent_topic(node.pk), lambda _: self._wants_changed.set())
+        for topic in (live.agent_topic(node.pk), live.GAP):
+            self.listen(topic, lambda _: self._wants_changed.set())
         self.in_background(self._answer())
         self.in_background(self._send_wants(self.link))
 
@@ -103,6 +104,8 @@ class AgentConsumer(Consumer):
             await self._wants_changed.wait()
 
     async def _refuse(self, refusal: Refused) -> None:
+        if refusal.code == agents.GIVEN_UP:
+            await self.close(CLOSE_TRY_AGAIN)
         if refusal.code == agents.NODE_REMOVED:
             # No one will see what its tasks do any more.
             await self.send(messages.dumps(messages.Wanted([])))

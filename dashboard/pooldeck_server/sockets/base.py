@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from pooldeck_server import live
-from pooldeck_server.database import log_failure
+from pooldeck_server import live, metrics
+from pooldeck_server.database import OUTAGES, log_failure
 
 T = TypeVar("T")
 
@@ -22,15 +22,21 @@ async def read(query: Callable[..., T], *arguments: Any) -> T:
 class Consumer(AsyncWebsocketConsumer):
     """Owns its background tasks and its subscriptions, and drops them when the socket ends."""
 
+    peer = "other"
+
     def __init__(self) -> None:
         super().__init__()
-        self._closed = False
+        self._closed = self._accepted = False
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: dict[str, live.Listener] = {}
 
     async def __call__(self, *arguments: Any) -> None:
         try:
-            await super().__call__(*arguments)
+            with metrics.SOCKETS.labels(self.peer).track_inprogress():
+                await super().__call__(*arguments)
+        except OUTAGES as error:
+            log_failure("A socket was closed, and its peer will connect again", error)
+            await self._fail()
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -40,6 +46,16 @@ class Consumer(AsyncWebsocketConsumer):
     async def dispatch(self, message: dict[str, Any]) -> None:
         # Channels' own hops to a thread for every message, to tidy connections that we do not hold.
         await getattr(self, message["type"].replace(".", "_"))(message)
+
+    async def accept(self) -> None:
+        self._accepted = True
+        await super().accept()
+
+    async def _fail(self) -> None:
+        """A plain refusal would be a 403, which tells an agent that its credential is revoked."""
+        if not self._accepted:
+            await self.accept()
+        await self.close(CLOSE_TRY_AGAIN)
 
     async def send(self, text_data: str) -> None:
         # Several tasks share the socket, and any of them may have closed it.

@@ -35,6 +35,8 @@ PULSES_PER_ACCESS_CHECK = 6
 
 
 class ViewerConsumer(Consumer):
+    peer = "viewer"
+
     async def connect(self) -> None:
         caller = await read(self._identify) if self._origin_is_own() else None
         if caller is None:
@@ -46,10 +48,12 @@ class ViewerConsumer(Consumer):
         self._early: dict[str, list[str]] = {}
         self._outbox: asyncio.Queue[str] = asyncio.Queue()
         self._backlog_chars = 0
-        self._access_changed = asyncio.Event()
+        self._access_changed, self._gap = asyncio.Event(), asyncio.Event()
+        self._subscribing = asyncio.Lock()
         await self.accept()
         self.listen(live.ACCESS, lambda _: self._access_changed.set())
-        for work in (self._deliver(), self._pulse(), self._watch_access()):
+        self.listen(live.GAP, lambda _: self._gap.set())
+        for work in (self._deliver(), self._pulse(), self._watch_access(), self._close_gaps()):
             self.in_background(work)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
@@ -58,7 +62,8 @@ class ViewerConsumer(Consumer):
         except Malformed:
             request = {}
         if "subscribe" in request:
-            await self._subscribe(request["subscribe"])
+            async with self._subscribing:
+                await self._subscribe(request["subscribe"])
         elif "unsubscribe" in request:
             self._unsubscribe(request["unsubscribe"])
         else:
@@ -82,7 +87,7 @@ class ViewerConsumer(Consumer):
         return Caller(user) if isinstance(user, User) else None
 
     async def _subscribe(self, topic: str) -> None:
-        if len(self._topics) >= TOPICS or topic == live.ACCESS:
+        if len(self._topics - {topic}) >= TOPICS or topic in (live.ACCESS, live.GAP):
             self._refuse(topic, f"That is no topic, or more than the {TOPICS} that a socket may follow.")
             return
         self._topics.add(topic)
@@ -132,6 +137,16 @@ class ViewerConsumer(Consumer):
                 self._queue(live.encode("", "pulse", {}))
             # Tokens and sessions also expire, which nobody announces.
             self._access_changed.set()
+
+    async def _close_gaps(self) -> None:
+        while True:
+            await self._gap.wait()
+            self._gap.clear()
+            self._access_changed.set()
+            for topic in list(self._topics):
+                async with self._subscribing:
+                    if topic in self._topics:
+                        await self._subscribe(topic)
 
     async def _watch_access(self) -> None:
         while True:

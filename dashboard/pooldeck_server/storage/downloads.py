@@ -14,10 +14,13 @@ from pooldeck_server.storage.models import Blob
 from pooldeck_server.storage.selectors import open_content
 
 # A user's page or SVG gets an origin of its own, and can neither load nor send anything.
-SANDBOX = (
-    "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
-    "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; frame-ancestors 'self'"
-)
+SANDBOX = {
+    "Content-Security-Policy": (
+        "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
+        "style-src 'unsafe-inline'; img-src data: blob:; font-src data:; frame-ancestors 'self'"
+    ),
+    "X-Frame-Options": "SAMEORIGIN",
+}
 _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
 
 
@@ -28,7 +31,7 @@ def blob_download(request: HttpRequest, blob: Blob, file_name: str, shown_as: st
         "Cache-Control": "private, no-cache",
         "Accept-Ranges": "bytes",
         "Content-Disposition": content_disposition_header(not shown_as, file_name) or "",
-        "Content-Security-Policy": SANDBOX,
+        **SANDBOX,
     }
     if request.headers.get("If-None-Match") == headers["ETag"]:
         return HttpResponse(status=304, headers=headers)

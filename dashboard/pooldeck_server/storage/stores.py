@@ -10,8 +10,8 @@ from typing import IO, Any, Protocol
 
 from django.conf import settings
 
-from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
+from pooldeck_server.configuration import require_extra
 from pooldeck_server.errors import NotFound, Refused
 
 S3_SCHEME = "s3://"
@@ -59,14 +59,11 @@ class S3Store:
     """Credentials, region and endpoint come from boto3's usual places, such as AWS_ENDPOINT_URL."""
 
     def __init__(self) -> None:
-        try:
-            import boto3
-            from boto3.s3.transfer import TransferConfig
-            from botocore.config import Config
-        except ImportError:
-            raise PooldeckError(
-                'An S3 store needs the `aws` extra. In the checkout, run `pip install ".[aws]"`.'
-            ) from None
+        require_extra("boto3", "aws", "An S3 store")
+        import boto3
+        from boto3.s3.transfer import TransferConfig
+        from botocore.config import Config
+
         # Many other stores refuse the checksums that boto3 adds by default; downloads are checked by SHA-256.
         checksums: Any = {
             "request_checksum_calculation": "when_required",

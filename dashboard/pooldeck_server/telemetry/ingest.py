@@ -4,15 +4,15 @@ import logging
 from datetime import datetime
 from typing import Any
 
-from django.db import OperationalError, transaction
+from django.db import transaction
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Batch, Column, Envelope, decode
 from pooldeck.protocol.messages import Ack
 from pooldeck.protocol.records import Malformed, load
 from pooldeck.protocol.tracking import Description
-from pooldeck_server import live
-from pooldeck_server.database import quick_filter, quick_save
+from pooldeck_server import live, metrics
+from pooldeck_server.database import OUTAGES, quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import descriptions, reports
@@ -32,6 +32,7 @@ class OutOfOrder(Exception):
 def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime) -> Ack:
     stream = stream_of("attempt", attempt)
     if envelope.seq <= stream.stored_seq:
+        metrics.BATCHES.labels("repeated").inc()
         return Ack(envelope.attempt, envelope.seq)
     if envelope.previous > stream.stored_seq:
         raise OutOfOrder
@@ -40,14 +41,16 @@ def store_batch(attempt: Attempt, envelope: Envelope, body: bytes, now: datetime
         with transaction.atomic():
             _advance(stream, envelope.seq)
             _apply(stream, attempt, batch, now)
-    except OperationalError:
-        raise  # A busy or full database is no fault of the batch.
+    except OUTAGES:
+        raise
     except Exception as error:
         if not isinstance(error, Malformed):
             log.exception("Batch %d of attempt %s could not be stored.", envelope.seq, envelope.attempt)
         return _reject(
             attempt, envelope, str(error) if isinstance(error, Malformed) else "the server could not store it"
         )
+    metrics.BATCHES.labels("stored").inc()
+    metrics.RECORDS.inc(batch.record_count())
     return Ack(envelope.attempt, envelope.seq)
 
 
@@ -65,6 +68,7 @@ def _advance(stream: Stream, seq: int) -> None:
 def _reject(attempt: Attempt, envelope: Envelope, reason: str) -> Ack:
     stream = Stream.objects.get(attempt=attempt)
     _advance(stream, envelope.seq)
+    metrics.BATCHES.labels("rejected").inc()
     stream.rejected_batches += 1
     stream.last_rejection = reason[:500]
     stream.save()

@@ -20,7 +20,15 @@ STREAM_FIELDS = ("series_count", "next_step", "card_metrics", "stored_bytes", "u
 _FIND_SERIES = "SELECT name, id FROM telemetry_series WHERE stream_id = %s AND kind = %s AND name IN ({})"
 _ADD_SERIES = "INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, %s, %s)"
 _FIND_SUMMARIES = "SELECT name FROM telemetry_metricsummary WHERE run_id = %s AND name IN ({})"
-_SUMMARISE = """
+
+
+def _share(row: str) -> str:
+    """Of the new mean. PostgreSQL refuses a product that underflows, and a division by zero."""
+    weight = f"CAST({row}.finite_count AS DOUBLE PRECISION) / NULLIF(old.finite_count + excluded.finite_count, 0)"
+    return f"CASE WHEN ABS({row}.mean) < 1e-304 THEN 0 ELSE {row}.mean END * ({weight})"
+
+
+_SUMMARISE = f"""
     INSERT INTO telemetry_metricsummary AS old (run_id, name, last, min, max, mean, finite_count, count, last_time_ms)
     VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s)
     ON CONFLICT (run_id, name) DO UPDATE SET
@@ -30,12 +38,7 @@ _SUMMARISE = """
         END,
         min = CASE WHEN old.min IS NULL OR excluded.min < old.min THEN excluded.min ELSE old.min END,
         max = CASE WHEN old.max IS NULL OR excluded.max > old.max THEN excluded.max ELSE old.max END,
-        mean = COALESCE(
-            old.mean * (1.0 * old.finite_count / (old.finite_count + excluded.finite_count))
-            + excluded.mean * (1.0 * excluded.finite_count / (old.finite_count + excluded.finite_count)),
-            old.mean,
-            excluded.mean
-        ),
+        mean = COALESCE({_share("old")} + {_share("excluded")}, old.mean, excluded.mean),
         finite_count = old.finite_count + excluded.finite_count,
         count = old.count + excluded.count
 """

@@ -7,6 +7,7 @@ from django.db import connection
 from django.utils import timezone
 
 from pooldeck_server.database import log_failure, release_free_pages
+from pooldeck_server.servers import membership
 from pooldeck_server.storage.actions import remove_discarded
 from pooldeck_server.telemetry.sealing import roll_up_old_readings
 from pooldeck_server.upkeep import retention
@@ -29,7 +30,8 @@ class Upkeep:
     def _run(self) -> None:
         while not self._stopping.wait(TICK_SECONDS):
             try:
-                self._tick()
+                if membership.own.leads:
+                    self._tick()
             except Exception as error:
                 log_failure("Tidying up failed", error)
                 connection.close()

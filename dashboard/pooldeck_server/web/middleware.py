@@ -1,8 +1,10 @@
+import time
 from collections.abc import Callable
 
 from django.http import HttpRequest, HttpResponse
 
 from pooldeck.errors import PooldeckError
+from pooldeck_server import database, metrics
 from pooldeck_server.errors import status_of
 from pooldeck_server.web.views.errors import error_page
 
@@ -20,7 +22,11 @@ class PageMiddleware:
         self._get_response = get_response
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
+        began = time.monotonic()
         response = self._get_response(request)
+        metrics.REQUEST_SECONDS.labels(f"{response.status_code // 100}xx").observe(time.monotonic() - began)
+        # A download may take an hour.
+        database.let_go()
         response.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
         response.setdefault("Cache-Control", "no-store")
         return response

@@ -57,5 +57,9 @@ def own_path(candidate: str | None, otherwise: str) -> str:
     return candidate if candidate and is_own else otherwise
 
 
+def server_origin(request: HttpRequest) -> str:
+    return settings.PUBLIC_ORIGIN or f"{request.scheme}://{request.get_host()}"
+
+
 def server_address(request: HttpRequest) -> str:
-    return settings.PUBLIC_URL or f"{request.scheme}://{request.get_host()}"
+    return server_origin(request) + settings.PATH_PREFIX

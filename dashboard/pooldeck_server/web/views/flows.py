@@ -64,4 +64,4 @@ def card_page(request: HttpRequest, card: str) -> HttpResponse:
     if page is None:
         raise NotFound("That card has not been rendered yet.")
     content = _WEB_FONT.sub(b"", reading.content_of(page)) + _bridge()
-    return HttpResponse(content, headers={"Content-Security-Policy": SANDBOX})
+    return HttpResponse(content, headers=SANDBOX)

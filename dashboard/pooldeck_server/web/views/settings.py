@@ -21,7 +21,7 @@ from pooldeck_server.accounts.models import Project, Role, User
 from pooldeck_server.pools.actions import set_default_pool
 from pooldeck_server.pools.models import DefaultPool
 from pooldeck_server.web import forms
-from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted, server_address
+from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted, server_address, server_origin
 
 
 def account(request: HttpRequest) -> HttpResponse:
@@ -107,7 +107,7 @@ def default_pool(request: HttpRequest, project: str) -> HttpResponse:
 
 def _link_for(request: HttpRequest, user: User) -> str:
     secret = actions.create_sign_in_link(caller_of(request), user)
-    return server_address(request) + sign_in_path(secret, reverse("account"))
+    return server_origin(request) + sign_in_path(secret, reverse("account"))
 
 
 @transaction.atomic

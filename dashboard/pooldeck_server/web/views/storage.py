@@ -5,9 +5,11 @@ from django.db.models import Count, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from pooldeck_server import database
 from pooldeck_server.accounts.selectors import projects
 from pooldeck_server.search import table
 from pooldeck_server.search.filters import Search
+from pooldeck_server.servers import membership
 from pooldeck_server.storage.models import Blob
 from pooldeck_server.telemetry.models import Stream
 from pooldeck_server.upkeep.retention import KEEP_TAG
@@ -34,6 +36,8 @@ def storage_page(request: HttpRequest) -> HttpResponse:
         context |= {
             "store": settings.STORAGE or settings.BLOB_DIR,
             "disk": shutil.disk_usage(settings.STATE_DIR),
-            "database_bytes": sum(path.stat().st_size for path in settings.STATE_DIR.glob("pooldeck.sqlite3*")),
+            "database_bytes": database.size_bytes(),
+            "is_shared": database.is_shared(),
+            "servers": membership.alive(),
         }
     return render(request, "settings/storage.html", context)

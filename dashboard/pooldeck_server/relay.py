@@ -1,0 +1,87 @@
+"""Carries news between servers through Redis, one copy for each. Redis stores nothing, and may fail at any time."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+log = logging.getLogger(__name__)
+
+BACKLOG_MESSAGES = 10_000
+SENT_AT_ONCE = 500
+RETRY_SECONDS = 1.0
+PULSE_SECONDS = 2.0
+PATIENCE_SECONDS = 6.0
+
+
+class Relay:
+    """`deliver` gets the others' topics and messages; `on_gap` is called once some may have been missed."""
+
+    def __init__(
+        self, url: str, channel: str, sender: str, deliver: Callable[[str, str], None], on_gap: Callable[[], None]
+    ) -> None:
+        patience = {"socket_timeout": PATIENCE_SECONDS, "socket_connect_timeout": PATIENCE_SECONDS}
+        # A retry inside the client would hide the gap.
+        self._redis = redis.Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **patience)
+        self._channel, self._sender, self._deliver, self._on_gap = channel, sender, deliver, on_gap
+        self._outbox: queue.Queue[str] = queue.Queue(BACKLOG_MESSAGES)
+        self._has_dropped = False
+        self.is_working = False
+
+    def start(self) -> None:
+        for work in (self._send, self._listen):
+            threading.Thread(target=work, name="relay", daemon=True).start()
+
+    def publish(self, topic: str, message: str) -> None:
+        try:
+            self._outbox.put_nowait(f"{topic} {message}")
+        except queue.Full:
+            self._has_dropped = True
+
+    def _send(self) -> None:
+        """A parcel is its sender, whether anything was dropped before it, and a line for each message."""
+        while True:
+            lines = []
+            # An empty parcel comes back as a sign that the subscription works.
+            with contextlib.suppress(queue.Empty):
+                lines.append(self._outbox.get(timeout=PULSE_SECONDS))
+                while len(lines) < SENT_AT_ONCE:
+                    lines.append(self._outbox.get_nowait())
+            has_dropped, self._has_dropped = self._has_dropped, False
+            try:
+                self._redis.publish(self._channel, "\n".join([self._sender, "gap" * has_dropped, *lines]))
+            except redis.RedisError:
+                self._has_dropped = True
+                time.sleep(RETRY_SECONDS)
+
+    def _listen(self) -> None:
+        has_warned = False
+        while True:
+            try:
+                with self._redis.pubsub() as subscription:
+                    subscription.subscribe(self._channel)
+                    while event := subscription.get_message(timeout=PATIENCE_SECONDS):
+                        if event["type"] == "message":
+                            self._take(event["data"])
+                cause = "it has gone silent"
+            except redis.RedisError as error:
+                cause = str(error).rstrip(".")
+            if self.is_working or not has_warned:
+                log.warning("Cannot use Redis (%s). Meanwhile, news from other servers comes within seconds.", cause)
+            self.is_working, has_warned = False, True
+            time.sleep(RETRY_SECONDS)
+
+    def _take(self, parcel: str) -> None:
+        sender, gap, *lines = [*parcel.split("\n"), ""]
+        if not self.is_working or (gap and sender != self._sender):
+            self.is_working = True
+            self._on_gap()
+        for line in filter(None, lines) if sender != self._sender else ():
+            topic, _, message = line.partition(" ")
+            self._deliver(topic, message)

@@ -1,0 +1,29 @@
+from django.db import models
+from django.utils import timezone
+
+
+class Server(models.Model):
+    """A process that is alive. On SQLite there is only one, and it keeps no row."""
+
+    id = models.CharField(primary_key=True, max_length=12)
+    host = models.TextField()
+    version = models.TextField()
+    started_at = models.DateTimeField(default=timezone.now)
+    # By the database's clock. It is also the end of the scheduler's lease.
+    expires_at = models.DateTimeField()
+    is_scheduler = models.BooleanField(default=False)
+    is_relayed = models.BooleanField(default=False)
+    # All must have the same secret key, and the same place for files.
+    key_digest = models.TextField()
+    store = models.TextField()
+
+    class Meta:
+        ordering = ["started_at"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["is_scheduler"], condition=models.Q(is_scheduler=True), name="one_scheduler"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.host
