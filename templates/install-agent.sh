@@ -46,9 +46,10 @@ start_service() {
     touch /etc/pooldeck/agent.env
     chmod 600 /etc/pooldeck/agent.env
     # An admin's own lines survive an upgrade.
-    kept=$(grep -Ev '^POOLDECK_(URL|POOL|TOKEN)=' /etc/pooldeck/agent.env || true)
+    kept=$(grep -Ev "^POOLDECK_(URL|POOL|TOKEN${POOLDECK_NODE:+|NODE})=" /etc/pooldeck/agent.env || true)
     printf 'POOLDECK_URL=%s\nPOOLDECK_POOL=%s\nPOOLDECK_TOKEN=%s\n%s\n' \
         "$POOLDECK_URL" "$POOLDECK_POOL" "$POOLDECK_TOKEN" "$kept" >/etc/pooldeck/agent.env
+    if [ -n "${POOLDECK_NODE:-}" ]; then echo "POOLDECK_NODE=$POOLDECK_NODE" >>/etc/pooldeck/agent.env; fi
     cp "$prefix"/lib/python*/site-packages/pooldeck/agent/pooldeck-agent.service /etc/systemd/system/
     systemctl daemon-reload
     systemctl enable --quiet pooldeck-agent
@@ -69,7 +70,8 @@ main() {
     done
     [ -n "${POOLDECK_URL:-}" ] && [ -n "${POOLDECK_POOL:-}" ] && [ -n "${POOLDECK_TOKEN:-}" ] ||
         fail 'Set POOLDECK_URL, POOLDECK_POOL and POOLDECK_TOKEN, as the "Add a node" page shows.'
-    prefix="${POOLDECK_HOME:-$HOME/.pooldeck}/agent-python"
+    # cloud-init sets no HOME.
+    prefix="${POOLDECK_HOME:-${HOME:-/root}/.pooldeck}/agent-python"
     if [ "$service" = 1 ]; then
         [ "$(id -u)" = 0 ] || fail "--service needs root. Run it through sudo -E."
         [ $# = 0 ] || fail "With --service, put the agent's settings in /etc/pooldeck/agent.env instead of $1."

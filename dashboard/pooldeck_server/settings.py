@@ -59,6 +59,7 @@ INSTALLED_APPS = [
     "pooldeck_server.web",
     "pooldeck_server.servers",
     "pooldeck_server.accounts",
+    "pooldeck_server.vault",
     "pooldeck_server.pools",
     "pooldeck_server.environments",
     "pooldeck_server.storage",

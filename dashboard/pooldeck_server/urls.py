@@ -1,11 +1,14 @@
 from django.contrib import admin
 from django.urls import include, path
 
+from pooldeck_server.api import prometheus
+
 admin.site.site_header = admin.site.site_title = "Pooldeck admin"
 
 urlpatterns = [
     path("api/v1/", include("pooldeck_server.api.urls")),
     path("metaflow/", include("pooldeck_server.metaflow_service.urls")),
+    path("metrics", prometheus.exposition),
     path("admin/", admin.site.urls),
     path("", include("pooldeck_server.web.urls")),
 ]

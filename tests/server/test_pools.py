@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from pooldeck_server.backends import agents, liveness
 from pooldeck_server.errors import Conflict, Forbidden, Refused
-from pooldeck_server.pools import actions, selectors
+from pooldeck_server.pools import actions, selectors, setup
 from pooldeck_server.pools.models import JoinToken, Pool
 from tests.support.cluster import api_with, browser_of
 
@@ -72,7 +72,7 @@ def test_a_newer_agent_is_told_which_one_to_install(cluster):
 
 def test_a_node_without_isolation_closes_its_pool_until_an_admin_opens_it(cluster):
     member = cluster.add_user("member", default="member")
-    actions.create_pool(cluster.admin, "lab")
+    setup.create_pool(cluster.admin, "lab")
     early = cluster.submit(member)
     node = cluster.add_node(isolated=False)
     cluster.tick()
@@ -91,7 +91,7 @@ def join(token, pool="lab", name="node-9"):
 
 
 def test_a_join_token_is_for_one_pool_and_expires(cluster):
-    _, secret = actions.create_join_token(cluster.admin, actions.create_pool(cluster.admin, "lab"))
+    _, secret = actions.create_join_token(cluster.admin, setup.create_pool(cluster.admin, "lab"))
     assert "is for pool lab" in join(secret, pool="other").json()["detail"]
     credential = join(secret, pool="LAB").json()["credential"]
     assert selectors.node_with_credential(credential).name == "node-9"
@@ -140,7 +140,7 @@ def test_capacity_tells_free_from_used_and_from_outside_use(cluster):
 def test_add_a_node_says_what_stands_in_the_way(cluster, settings, monkeypatch, bound, host, public, warnings, address):
     monkeypatch.setenv("POOLDECK_HOST", bound)
     settings.PUBLIC_URL = settings.PUBLIC_ORIGIN = public
-    actions.create_pool(cluster.admin, "lab")
+    setup.create_pool(cluster.admin, "lab")
     page = browser_of(cluster.admin).post("/compute/pools/lab/add-node/", headers={"Host": host}).text
     assert [words for words in ("bound to loopback", "no TLS") if words in page] == warnings
     assert f"POOLDECK_URL={address} POOLDECK_POOL=lab POOLDECK_TOKEN=pdj_" in page

@@ -148,7 +148,7 @@ class Attempts:
         )
         while prepared is not None and self._should_run(assignment.attempt):
             gang = self._wanted[assignment.attempt].gang
-            if gang is None or (gang.master_port if gang.rank else not gang.others_prepare):
+            if gang is None or gang.may_start:
                 self._preparer.probe(assignment, launch, prepared, api)
                 launch = self._launcher.join_gang(launch, gang) if gang else launch
                 return self._launcher.complete(launch, assignment, prepared)

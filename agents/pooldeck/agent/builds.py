@@ -16,6 +16,7 @@ from pooldeck.errors import PooldeckError
 from pooldeck.protocol.environments import BUILD_LOG_CHARS, BuildReport
 from pooldeck.protocol.records import storable
 from pooldeck.supervisor.launch import Account
+from pooldeck.supervisor.masking import Masker
 
 REPORT_SECONDS = 0.5
 REPORT_CHARS = 100_000
@@ -55,7 +56,8 @@ async def stop(process: asyncio.subprocess.Process) -> None:
 
 
 class Build:
-    def __init__(self, kind: str, worker: Worker, verb: str, request: dict[str, Any]) -> None:
+    def __init__(self, kind: str, worker: Worker, verb: str, request: dict[str, Any], masker: Masker) -> None:
+        self._masker = masker
         self._id, self._kind, self._log = str(uuid.uuid4()), kind, ""
         self._waiting = 0
         self.is_abandoned = False
@@ -76,7 +78,10 @@ class Build:
             if process.returncode and "store" in request:
                 tidying = await worker.start([*tools.WORKER, "tidy"])
                 await tidying.communicate(tools.as_json({"store": request["store"]}).encode())
-        return tools.answer_of(_NAMES[self._kind], output, code)
+        try:
+            return tools.answer_of(_NAMES[self._kind], output, code)
+        except PooldeckError as error:
+            raise PooldeckError(self._masker.whole(str(error))) from None
 
     async def _read(self, pipe: asyncio.StreamReader) -> None:
         decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
@@ -87,7 +92,9 @@ class Build:
                 (rest[-REPORT_CHARS:] + decoder.decode(data)).rpartition("\n") if data else (rest, "", "")
             )
             if len(self._log) < BUILD_LOG_CHARS:
-                self._log = (self._log + storable(credentials.scrub(whole + newline)))[:BUILD_LOG_CHARS]
+                self._log = (self._log + storable(credentials.scrub(self._masker.whole(whole + newline))))[
+                    :BUILD_LOG_CHARS
+                ]
             if not data:
                 return
 

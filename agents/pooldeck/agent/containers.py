@@ -13,19 +13,11 @@ from pathlib import Path
 
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox import OUTBOX_VARIABLE
-from pooldeck.protocol.messages import ATTEMPT_VARIABLE, Assignment
+from pooldeck.protocol.messages import ATTEMPT_VARIABLE, IMAGE_VARIABLE, Assignment
 from pooldeck.supervisor.launch import Container, Launch
 from pooldeck.supervisor.output_folder import ARTIFACT_FOLDERS
 
 ENGINES = ("podman", "docker")
-IMAGE_VARIABLE = "POOLDECK_IMAGE"
-ANY_PYTHON = [
-    "sh",
-    "-c",
-    'for name in python python3; do command -v $name >/dev/null && exec $name "$@"; done; '
-    'echo "PooldeckError: The image has no Python on its PATH. Use one that has." >&2; exit 127',
-    "sh",
-]
 _PASSED = (
     *("POOLDECK_URL", ATTEMPT_VARIABLE, "PYTHONUNBUFFERED", "MASTER_ADDR", "MASTER_PORT", "OUTPUT_PATH"),
     *(*ARTIFACT_FOLDERS, "TZ"),
@@ -65,6 +57,8 @@ def enclose(
     gpu_options, gpu_variables = _gpus(engine, launch.gpus)
     user_options, user_variables = _user(engine, launch)
     names = [name for name in launch.env if name in (*assignment.env, *_PASSED) or name.startswith(("NCCL_", "GLOO_"))]
+    # Under their own names they would steer the engine, as LD_PRELOAD does.
+    secrets = {f"POOLDECK_SECRET_{name}": value for name, value in assignment.secrets.items()}
     options = [
         *("--rm", f"--name={container.name}", "--network=host", "--ipc=host", "--pid=host", "--log-driver=none"),
         *("--security-opt=label=disable", f"--workdir={launch.work_dir}", *gpu_options, *user_options),
@@ -76,13 +70,21 @@ def enclose(
             for name, value in (variables | gpu_variables | user_variables).items()
             if name not in names and name.isidentifier()
         ),
-        *(f"--env={name}" for name in names),
+        *(f"--env={name}" for name in (*names, *secrets)),
     ]
     program, *arguments = launch.command
     if program.startswith("["):
         raise PooldeckError(f"{program[:80]!r} is no program. Start the command with one.")
+    if secrets:
+        exports = (
+            f'export {name}="${passed}"; unset {passed}; '
+            for name, passed in zip(assignment.secrets, secrets, strict=True)
+        )
+        program, arguments = "sh", ["-c", f'{"".join(exports)}exec "$@"', "sh", program, *arguments]
     command = [engine, "run", *options, f"--entrypoint={program}", image, *arguments]
-    return dataclasses.replace(launch, command=command, container=container, env=launch.env | _engine_variables())
+    return dataclasses.replace(
+        launch, command=command, container=container, env=launch.env | secrets | _engine_variables()
+    )
 
 
 def _engine_variables() -> dict[str, str]:

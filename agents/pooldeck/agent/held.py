@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import Batch, Ended, Envelope, encode
+from pooldeck.protocol.batch import Ended, Envelope
 from pooldeck.protocol.messages import ATTEMPT_VARIABLE, Ack
 from pooldeck.supervisor import spool
 from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
@@ -82,9 +82,7 @@ class HeldAttempt:
             return  # Their GPUs stay booked until a later look finds none.
         message = "The task's supervisor died, or the node restarted. Submit the run again."
         log = self.folder.supervisor_log.read_text(errors="replace")[-4000:]
-        writer = spool.SpoolWriter(self.folder.path, max(self._acked_seq, last.seq if last else 0))
-        with contextlib.closing(writer):
-            writer.append(encode(Batch(ended=Ended("supervisor_died", message=message, stderr_tail=log))), final=True)
+        spool.conclude(self.folder.path, Ended("supervisor_died", message=message, stderr_tail=log), self._acked_seq)
         self._has_exit = True
         self._wake.set()
 

@@ -15,10 +15,10 @@ from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
 from pooldeck.client.api import Api
 from pooldeck.envs.store import Built
-from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang, Needs
+from pooldeck.protocol.messages import ANY_PYTHON, ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, Gang, Needs
+from pooldeck.supervisor import gangs
 from pooldeck.supervisor.folder import AttemptFolder
 from pooldeck.supervisor.launch import Account, Launch
-from pooldeck.supervisor.output_folder import ARTIFACT_FOLDERS
 
 # All that an isolated task learns of root's environment.
 _SHARED_VARIABLES = re.compile("PATH|LANG|LC_ALL|TZ|LD_LIBRARY_PATH|CUDA_HOME|(NCCL|GLOO)_.*")
@@ -65,6 +65,7 @@ class Launcher:
             start_in=[assignment.start_in, env["HOME"]] if assignment.start_in else [],
             time_limit_seconds=assignment.time_limit_seconds,
             has_lease=bool(assignment.lease_seconds),
+            secrets=list(assignment.secrets.values()),
         )
 
     def complete(self, launch: Launch, assignment: Assignment, prepared: Prepared) -> Launch:
@@ -84,14 +85,14 @@ class Launcher:
         }
         program, *arguments = launch.command
         command = [
-            *(([python] if python else containers.ANY_PYTHON) if program == TASK_PYTHON else [program]),
+            *(([python] if python else ANY_PYTHON) if program == TASK_PYTHON else [program]),
             *arguments,
         ]
         launch = dataclasses.replace(launch, command=command, holds=str(built.use_file) if built else "")
         if not image:
             # What Pooldeck sets, such as the task's GPUs, is not the file's to change.
             fixed = {name: launch.env[name] for name in (*assignment.env, "CUDA_VISIBLE_DEVICES")}
-            return dataclasses.replace(launch, env=launch.env | variables | fixed)
+            return dataclasses.replace(launch, env=launch.env | variables | assignment.secrets | fixed)
         shared = [str(self._library), *([str(built.prefix)] if built else [])]
         return containers.enclose(launch, assignment, self._hardware.engine, image.id, variables, shared)
 
@@ -112,18 +113,11 @@ class Launcher:
         return self._with_library(env)
 
     def join_gang(self, launch: Launch, gang: Gang) -> Launch:
-        """At the last moment, so that rank 0's port is still free when it starts."""
-        gang = dataclasses.replace(gang, master_port=gang.master_port or network.free_port())
-        variables = {"MASTER_ADDR": gang.master_address, "MASTER_PORT": str(gang.master_port)}
-        if path := gang.output_path:
-            output = Path(launch.env["HOME"], path[2:].lstrip("/")) if path.startswith("~/") else Path(path)
-            gang = dataclasses.replace(gang, output_path=str(output))
-            variables["OUTPUT_PATH"] = str(output)
-            variables |= {name: str(output / folder) for name, folder in ARTIFACT_FOLDERS.items()}
         # Gloo would go by the host's name, which on many systems means a loopback address.
         if gang.size > 1 and (interface := network.interface_towards(gang.master_address)):
-            variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
-        return dataclasses.replace(launch, gang=gang, env=launch.env | variables)
+            variables = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface)}
+            launch = dataclasses.replace(launch, env=launch.env | variables)
+        return gangs.join(launch, gang)
 
     def spawn(self, folder: AttemptFolder) -> subprocess.Popen[bytes]:
         """The supervisor loads while the code is fetched, and then reads its launch from stdin."""

@@ -1,8 +1,7 @@
-"""How the ranks of a gang find each other."""
+"""The node's own addresses."""
 
 import contextlib
 import ipaddress
-import random
 import re
 import socket
 from collections.abc import Iterator
@@ -11,9 +10,7 @@ import psutil
 
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
-
-# Below torchrun's defaults, Kubernetes' node ports, and those that the kernel hands to outgoing connections.
-MASTER_PORTS = range(20_000, 29_400)
+from pooldeck.supervisor.gangs import address_towards
 
 Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -42,20 +39,7 @@ def interfaces(first: str) -> list[str]:
 
 
 def interface_towards(address: str) -> str:
-    """Connecting a UDP socket sends nothing; it only looks up the route."""
     with contextlib.suppress(OSError):
-        family, kind, _, _, target = socket.getaddrinfo(address, MASTER_PORTS[0], type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            own = probe.getsockname()[0]
+        own = address_towards(address)
         return next((name for name, one in _interfaces() if str(one.ip) == own), "")
     return ""
-
-
-def free_port() -> int:
-    """At random, since a task that has been given one may not listen on it for minutes."""
-    for port in random.sample(MASTER_PORTS, 100):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
-            return port
-    raise PooldeckError(f"The node has no free port from {MASTER_PORTS[0]} to {MASTER_PORTS[-1]} for MASTER_PORT.")

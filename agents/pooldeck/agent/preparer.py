@@ -25,6 +25,7 @@ from pooldeck.protocol.environments import Probe
 from pooldeck.protocol.messages import TASK_PYTHON, Assignment
 from pooldeck.protocol.records import load
 from pooldeck.supervisor.launch import Account, Launch
+from pooldeck.supervisor.masking import Masker
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class _Waiter:
     account: Account | None
     api: Api
     is_wanted: Callable[[], bool]
+    secrets: dict[str, str] = dataclasses.field(default_factory=dict)
 
     async def ask(self, call: Callable[[str], dict[str, Any]], route: str) -> dict[str, Any]:
         while self.is_wanted():
@@ -85,7 +87,7 @@ class Preparer:
         holds: contextlib.ExitStack,
     ) -> Prepared | None:
         """None if the attempt is no longer wanted. `holds` keeps its environment while it waits for its gang."""
-        needs, waiter = assignment.needs, _Waiter(assignment.attempt, account, api, is_wanted)
+        needs, waiter = assignment.needs, _Waiter(assignment.attempt, account, api, is_wanted, assignment.secrets)
         if needs is None:
             return Prepared()
         try:
@@ -149,10 +151,12 @@ class Preparer:
         self._builds = {
             other: one for other, one in self._builds.items() if not (one.outcome.done() or one.is_abandoned)
         }
+        worker = self._worker(waiter.account if "store" in request else None)
+        if verb == "build":
+            # They may hold an index's login. Only this worker has the task's own rights.
+            worker, key = Worker(worker.env | waiter.secrets, waiter.account), (*key, *waiter.secrets.items())
         if key not in self._builds:
-            self._builds[key] = Build(
-                key[0], self._worker(waiter.account if "store" in request else None), verb, request
-            )
+            self._builds[key] = Build(key[0], worker, verb, request, Masker(waiter.secrets.values()))
         result = await self._builds[key].follow(waiter.attempt, waiter.api, waiter.is_wanted)
         if not waiter.is_wanted():
             raise _Unwanted
@@ -169,7 +173,7 @@ class Preparer:
             *launch.gpus,
         )
         if key not in self._probes:
-            asking = dataclasses.replace(assignment, attempt=f"{assignment.attempt}-probe", memory_bytes=0)
+            asking = dataclasses.replace(assignment, attempt=f"{assignment.attempt}-probe", memory_bytes=0, secrets={})
             # Without the outbox, which the supervisor has yet to make, and not in the task's folder.
             probing = dataclasses.replace(launch, command=[TASK_PYTHON, "-c", _PROBE], work_dir="/")
             self._probes = dict(list(self._probes.items())[-KEPT_PROBES:])

@@ -1,5 +1,6 @@
 """Terminal tables of pools, nodes, the queue and experiments."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rich.table import Table
@@ -53,23 +54,31 @@ def _node_row(node: Shape) -> list[Any]:
 
 def pools(items: list[Shape]) -> Table:
     return plain_table(
-        ["Pool", "Nodes online", "GPUs free", "CPUs free", "Memory free", "Queued", ""], map(_pool_row, items)
+        ["Pool", "Kind", "Nodes online", "GPUs free", "CPUs free", "Memory free", "Queued", ""], map(_pool_row, items)
     )
 
 
 def _pool_row(pool: Shape) -> list[Any]:
-    total, free = pool["capacity"]["total"], pool["capacity"]["free"]
+    total, used, free = (pool["capacity"][part] for part in ("total", "used", "free"))
+
+    def share(part: str, shown: Callable[[Any], str] = "{:g}".format) -> str:
+        """An engine does not tell what is free."""
+        amount = shown(free[part]) if free else f"{shown(used[part])} used"
+        return f"{amount} of {shown(total[part])}" if total else amount
+
     notes = {
+        f"Degraded: {inert(pool['trouble'])}": pool["trouble"],
         "Has access to GPUs": pool["has_gpus"],
         "Simulated GPUs": pool["has_simulated_gpus"],
         "Not isolated": pool["shares_account"],
     }
     return [
         pool["name"],
-        f"{pool['nodes_online']} of {pool['node_count']}",
-        f"{free['gpus']} of {total['gpus']}" if total["gpus"] else None,
-        f"{free['cpus']:g} of {total['cpus']:g}",
-        f"{format_bytes(free['memory_bytes'])} of {format_bytes(total['memory_bytes'])}",
+        pool["backend"],
+        f"{pool['nodes_online']} of {pool['node_count']}" if total else None,
+        share("gpus") if (total["gpus"] if total else pool["has_gpus"]) else None,
+        share("cpus"),
+        share("memory_bytes", format_bytes),
         pool["queued_jobs"],
         Text(", ".join(note for note, holds in notes.items() if holds)),
     ]

@@ -88,9 +88,8 @@ def _lock_for_pool(
     pool, target = sharing.pool_target(api, project, in_image, **job)
     if pool["is_assumed"]:
         _note([f"Pool {pool['pool']} has had no node yet, so the lock is for the usual kind."])
-    return pool, sharing.lock_for(
-        api, project, locking.with_own_python(declared) if in_image else declared, target, upgrade
-    )
+    declared = locking.with_own_python(declared) if in_image or pool["is_in_image"] else declared
+    return pool, sharing.lock_for(api, project, declared, target, upgrade)
 
 
 def for_job(api: Api, project: str, file: str, image: str | None, as_json: bool, **job: Any) -> dict[str, Any]:

@@ -3,7 +3,20 @@ from typing import Annotated
 import typer
 
 from pooldeck import __version__
-from pooldeck.cli import access, compute, environments, experiments, files, finding, launching, node, reports, server
+from pooldeck.cli import (
+    access,
+    compute,
+    environments,
+    experiments,
+    files,
+    finding,
+    launching,
+    node,
+    pools,
+    reports,
+    secrets,
+    server,
+)
 from pooldeck.errors import exit_with_one_line
 
 
@@ -49,6 +62,14 @@ env = new_app("Read, lock, check and build environments.")
 for verb in (environments.inspect, environments.lock, environments.check, environments.build):
     env.command()(verb)
 app.add_typer(env, name="env")
+pool = new_app("Create, test and change pools.")
+for name, verb in pools.COMMANDS.items():
+    pool.command(name)(verb)
+app.add_typer(pool, name="pool")
+secret = new_app("Keep secrets for a project's tasks.")
+for name, verb in secrets.COMMANDS.items():
+    secret.command(name)(verb)
+app.add_typer(secret, name="secret")
 # A negative number is no option.
 app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
 app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(server.manage)

@@ -60,4 +60,4 @@ def pools(as_json: AsJson = False) -> None:
 
         tables.console().print(compute_tables.pools(page["results"]))
     else:
-        print("No pools yet. An admin makes one by running `pooldeck agent --pool NAME`.")
+        print("No pools yet. An admin makes one with `pooldeck agent --pool NAME` or `pooldeck pool create`.")

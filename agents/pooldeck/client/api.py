@@ -80,10 +80,16 @@ class Api:
         return {**page, "previous": None, "results": results[:limit]}
 
     def post(self, path: str, **content: Any) -> dict[str, Any]:
-        given = {key: value for key, value in content.items() if value is not None}
-        request = self._request("POST", path, json.dumps(given).encode())
+        return self.send("POST", path, {key: value for key, value in content.items() if value is not None})
+
+    def send(self, method: str, path: str, content: dict[str, Any]) -> dict[str, Any]:
+        request = self._request(method, path, json.dumps(content).encode())
         request.add_header("Content-Type", "application/json")
         return self._json(request)
+
+    def delete(self, path: str) -> None:
+        with self._open(self._request("DELETE", path)):
+            pass
 
     def upload(self, path: str, file: bytes | IO[bytes], size_bytes: int) -> dict[str, Any]:
         request = self._request("PUT", path, file)

@@ -44,6 +44,9 @@ def carry_out(verb: str, request: dict[str, Any]) -> Any:
     store = Store(Path(request["store"]))
     if verb == "tidy":
         return store.evict(installing.say)
+    if verb == "find":
+        built = store.find(request["key"])
+        return built and {"python": built.python, "variables": built.variables}
     if verb == "torch":
         return building.build_torch(store, request["python"], request["version"]).prefix.name
     return building.build(load(Lock, request["lock"]), store, request["python"]).prefix.name

@@ -36,7 +36,7 @@ def pool_target(api: Api, project: str, in_image: bool, **request: Any) -> tuple
     """The pool that would take such a job, and what to lock for."""
     answer = api.post("targets/", project=project, **request)
     target = load(Target, answer["target"])
-    return answer, for_image(target) if in_image else target
+    return answer, for_image(target) if in_image or answer["is_in_image"] else target
 
 
 def for_image(target: Target) -> Target:

@@ -14,6 +14,8 @@ INTEGER = 2**53
 ELAPSED_SECONDS = 10 * 365 * 86400
 GPUS_PER_NODE = 256
 INTERFACES = 32
+# A shorter one would be masked inside ordinary words and numbers.
+SHORTEST_SECRET_CHARS = 6
 
 # Of a flow, a run or a task.
 TITLE_CHARS = 200

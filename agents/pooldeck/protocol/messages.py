@@ -12,7 +12,18 @@ SOCKET_PATH = "ws/agent/"
 CLOSE_REFUSED = 4403
 # Stands, as a command's first word, for the node's task interpreter.
 TASK_PYTHON = "{python}"
+# For an image, whose interpreter is not known.
+ANY_PYTHON = [
+    "sh",
+    "-c",
+    'for name in python python3; do command -v $name >/dev/null && exec $name "$@"; done; '
+    'echo "PooldeckError: The image has no Python on its PATH. Use one that has." >&2; exit 127',
+    "sh",
+]
 ATTEMPT_VARIABLE = "POOLDECK_ATTEMPT_ID"
+IMAGE_VARIABLE = "POOLDECK_IMAGE"
+# The names of those of a task's variables that are its project's secrets.
+SECRETS_VARIABLE = "POOLDECK_SECRETS"
 
 
 @dataclass(frozen=True)
@@ -118,6 +129,10 @@ class Gang:
     # For rank 0: another rank is still building its environment.
     others_prepare: bool = False
 
+    @property
+    def may_start(self) -> bool:
+        return bool(self.master_port) if self.rank else not self.others_prepare
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -132,6 +147,8 @@ class Needs:
     base_image: str = ""
     # Any torch that suits the node will do.
     any_torch: bool = False
+    # The number of the lock.
+    lock: int = 0
 
 
 @dataclass(frozen=True)
@@ -154,6 +171,9 @@ class Assignment:
     # What it has asked for, to which a container is held.
     millicpus: int = 0
     memory_bytes: int = 0
+    gpu_count: int = 0
+    # Variables too, but masked in its output. They are sent only until it has started.
+    secrets: Dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _TEXT_TOKEN = re.compile(
     r"(?:^|_)(?:[be]o[st]|pad|unk|sep|cls|mask|start|stop|end|next|last|image|video|audio|per)_token$"
 )
 _SHAPES = re.compile(
-    r"(?<![A-Za-z0-9])(?:pd[ujnst]_\w{40,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
+    r"(?<![A-Za-z0-9])(?:pd[ujnstr]_\w{40,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
     r"|glpat-[\w-]{20,}|sk-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35})"
     r"|(?<=Bearer )[\w.~+/=-]{16,}"
     r"|(?<=://)[^\s/:@]{0,200}:[^\s/@]{1,500}(?=@)"
@@ -57,8 +57,9 @@ def _is_path(value: str) -> bool:
 
 
 def learn_environment() -> None:
+    of_project = os.environ.get("POOLDECK_SECRETS", "").split()
     for name, value in os.environ.items():
-        if is_secret_name(name) or name.upper().endswith("_KEY"):
+        if name in of_project or is_secret_name(name) or name.upper().endswith("_KEY"):
             learn(value.strip())
 
 

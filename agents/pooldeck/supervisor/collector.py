@@ -28,6 +28,7 @@ UPLOAD_RETRY_SECONDS = 2.0
 class Collector:
     def __init__(self, launch: Launch, recorder: Recorder) -> None:
         self._env = launch.env
+        self._patience_seconds = launch.patience_seconds or math.inf
         self._recorder = recorder
         self._position = 0
         self._heard_at = -math.inf
@@ -87,7 +88,8 @@ class Collector:
             self._recorder.origin_us,
             self._count_refusal,
         )
-        while True:
+        give_up_at = math.inf
+        while time.monotonic() < give_up_at:
             is_last_round = self._task_has_ended.is_set()
             try:
                 uploader.send_waiting(api)
@@ -96,6 +98,8 @@ class Collector:
                     isinstance(error, OSError) or (isinstance(error, ApiError) and error.status < 500)
                 ):
                     return
+                if is_last_round:
+                    give_up_at = min(give_up_at, time.monotonic() + self._patience_seconds)
                 time.sleep(UPLOAD_RETRY_SECONDS)
                 continue
             if is_last_round:

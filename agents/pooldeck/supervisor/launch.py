@@ -40,6 +40,10 @@ class Launch:
     holds: str = ""
     # If so, the command is the engine's, which changes to the account itself.
     container: Optional[Container] = None
+    # How long its last files wait for a server that is away. None is for ever.
+    patience_seconds: Optional[float] = None
+    # To mask in its output.
+    secrets: List[str] = field(default_factory=list, repr=False)
 
     def to_json(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 import zlib
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pooldeck.protocol import limits
+from pooldeck.protocol.batch import Batch, Ended, decode, encode
 
 SEGMENT_BYTES = 8 * limits.MIB
 _CHECKSUM = struct.Struct("<I")
@@ -126,3 +128,13 @@ def last_frame(folder: Path) -> Frame | None:
         if frames:
             return frames[0]
     return None
+
+
+def conclude(folder: Path, ended: Ended, acked_seq: int) -> Ended:
+    """In place of a supervisor that is gone. Return the exit that counts, which is its own if it left one."""
+    last = last_frame(folder)
+    if last and last.final:
+        return decode(last.body).ended or ended
+    with contextlib.closing(SpoolWriter(folder, max(acked_seq, last.seq if last else 0))) as writer:
+        writer.append(encode(Batch(ended=ended)), final=True)
+    return ended

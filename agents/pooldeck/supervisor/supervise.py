@@ -22,6 +22,7 @@ from pooldeck.supervisor.deadlines import Deadlines
 from pooldeck.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
 from pooldeck.supervisor.launch import Launch
 from pooldeck.supervisor.lines import LineAssembler
+from pooldeck.supervisor.masking import Masker
 from pooldeck.supervisor.output_folder import OutputFolder
 from pooldeck.supervisor.recorder import Recorder
 
@@ -38,6 +39,7 @@ class Supervisor:
         self._recorder = Recorder(folder)
         self._collector = Collector(launch, self._recorder)
         self._assemblers = {"stdout": LineAssembler(), "stderr": LineAssembler()}
+        self._maskers = {stream: Masker(launch.secrets) for stream in self._assemblers}
         self._stderr_tail: deque[str] = deque(maxlen=outcome.TAIL_LINES)
         self._samples: deque[tuple[int, sampler.Readings]] = deque(maxlen=1000)
         # An engine may take a while to report the exit.
@@ -124,7 +126,7 @@ class Supervisor:
             stopped_for=self._stopped_for,
             memory_ran_out=outcome.oom_kills() > self._oom_kills[0],
             stderr=self._stderr_tail,
-            reported_failure=str(self._collector.facts.get("failure") or ""),
+            reported_failure=self._maskers["stderr"].whole(str(self._collector.facts.get("failure") or "")),
         )
 
     def _follow(self, launcher_pid: int, tree: processes.ProcessTree) -> None:
@@ -194,7 +196,7 @@ class Supervisor:
         while self._collector.collect():
             pass
         for stream, assembler in self._assemblers.items():
-            self._record_lines(stream, assembler.finish())
+            self._record_lines(stream, assembler.feed(self._maskers[stream].finish()) + assembler.finish())
             self._recorder.set_open_line(stream, "")
 
     def _on_output(self, stream: str, pipe: IO[bytes]) -> None:
@@ -204,7 +206,7 @@ class Supervisor:
             return
         assembler = self._assemblers[stream]
         before = assembler.open_line
-        lines = assembler.feed(data)
+        lines = assembler.feed(self._maskers[stream].feed(data))
         if assembler.open_line != before:
             self._recorder.set_open_line(stream, assembler.open_line)
         self._record_lines(stream, lines)

@@ -11,6 +11,7 @@ class Prefix(StrEnum):
     JOIN = "pdj_"
     NODE = "pdn_"
     TASK = "pdt_"
+    RUNNER = "pdr_"
 
 
 def new(prefix: Prefix) -> str:

@@ -7,10 +7,11 @@ from rest_framework.request import Request
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.identity import Identity, identify
+from pooldeck_server.runs.task_tokens import EngineJob
 
 
 class BearerAuthentication(authentication.BaseAuthentication):
-    """`request.auth` is a Caller, a Node or a JoinToken."""
+    """`request.auth` is a Caller, a Node, a JoinToken or an EngineJob."""
 
     def authenticate(self, request: Request) -> tuple[Any, Identity] | None:
         header = authentication.get_authorization_header(request)
@@ -34,7 +35,7 @@ class PageAuthentication(authentication.SessionAuthentication):
 
 
 class IsCaller(permissions.BasePermission):
-    message = "A node's or join token cannot do that. Use a user's token."
+    message = "A node's, runner's or join token cannot do that. Use a user's token."
 
     def has_permission(self, request: Request, view: Any) -> bool:
         return isinstance(request.auth, Caller)
@@ -45,6 +46,13 @@ class IsNode(permissions.BasePermission):
 
     def has_permission(self, request: Request, view: Any) -> bool:
         return isinstance(request.auth, Node)
+
+
+class IsRunner(permissions.BasePermission):
+    message = "Only a runner's token can do that."
+
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return isinstance(request.auth, EngineJob)
 
 
 class HasAnyToken(permissions.BasePermission):

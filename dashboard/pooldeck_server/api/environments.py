@@ -117,7 +117,8 @@ def target(request: Request) -> Response:
     caller, job = caller_of(request), admission.CommandRequest([], **shapes.TargetQuestion.read(request.data))
     pool = admission.pool_for(caller, admission.project_to_run_in(caller, job.project), job, fitness.Software())
     found = fitness.target_of(pool, bool(job.gpus))
-    return Response({"pool": pool.name, "target": dataclasses.asdict(found or targets.USUAL), "is_assumed": not found})
+    answer = {"pool": pool.name, "target": dataclasses.asdict(found or targets.USUAL), "is_assumed": not found}
+    return Response(answer | {"is_in_image": pool.is_engine})
 
 
 def _attempt(request: Request, id: UUID) -> Attempt:

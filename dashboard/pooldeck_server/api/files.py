@@ -70,8 +70,12 @@ def install_script(request: Request) -> HttpResponse:
 @api_view(["GET"])
 @permission_classes([HasAnyToken])
 def install_wheel(request: Request, file_name: str) -> HttpResponse:
-    """This server's own version of Pooldeck: all of it for a node, or the SDK alone."""
-    builders = {wheel.FILE_NAME: wheel.build, wheel.SDK_FILE_NAME: wheel.build_sdk}
+    """This server's own version of Pooldeck: all of it for a node, the SDK alone, or an engine's runner."""
+    builders = {
+        wheel.FILE_NAME: wheel.build,
+        wheel.SDK_FILE_NAME: wheel.build_sdk,
+        wheel.RUNNER_FILE_NAME: wheel.build_runner,
+    }
     if file_name not in builders:
         raise NotFound(f"This server's wheels are install/{wheel.FILE_NAME} and install/{wheel.SDK_FILE_NAME}.")
     return HttpResponse(builders[file_name](), content_type="application/octet-stream")

@@ -3,25 +3,39 @@
 from typing import Any
 
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import mixins
-from rest_framework.decorators import action
+from rest_framework.decorators import action, api_view
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.selectors import project_named, user_named
-from pooldeck_server.api.authentication import HasAnyToken
+from pooldeck_server.api.authentication import HasAnyToken, caller_of
 from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes import pools as shapes
-from pooldeck_server.api.shapes.accounts import IssuedTokenSerializer, NewName
+from pooldeck_server.api.shapes.accounts import IssuedTokenSerializer
 from pooldeck_server.api.shapes.telemetry import SeriesRange, SeriesSerializer
-from pooldeck_server.backends import liveness
+from pooldeck_server.backends import connection_test, liveness
 from pooldeck_server.errors import Forbidden, NotFound
-from pooldeck_server.pools import actions, selectors
+from pooldeck_server.pools import actions, joining, selectors, setup
 from pooldeck_server.pools.filters import NodeFilter, PoolFilter
-from pooldeck_server.pools.models import Node, Pool
+from pooldeck_server.pools.models import JoinToken, Node, Pool
 from pooldeck_server.telemetry import series
 from pooldeck_server.telemetry.models import Kind, Stream
+
+
+def _tested(caller: Caller, pool: Pool) -> Response:
+    findings = connection_test.run(caller, pool)
+    return Response({"is_ok": all(one.is_ok for one in findings), "findings": list(map(vars, findings))})
+
+
+@extend_schema(request=shapes.NewPool, responses=shapes.ConnectionTestSerializer)
+@api_view(["POST"])
+def draft_test(request: Request) -> Response:
+    """Try the settings of a pool that is not created yet."""
+    caller = caller_of(request)
+    return _tested(caller, setup.draft(caller, **shapes.NewPool.read(request.data)))
 
 
 class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
@@ -36,10 +50,40 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
     def get_object(self) -> Pool:
         return selectors.pool_named(self.kwargs["name"])
 
-    @extend_schema(request=NewName)
+    @extend_schema(request=shapes.NewPool)
     def create(self, request: Request) -> Response:
-        pool = actions.create_pool(self.caller, **NewName.read(request.data))
+        pool = setup.create_pool(self.caller, **shapes.NewPool.read(request.data))
         return Response(self.get_serializer(pool).data, 201)
+
+    def destroy(self, request: Request, name: str) -> Response:
+        """Only a pool without nodes, which no run has used."""
+        setup.delete_pool(self.caller, self.get_object())
+        return Response(status=204)
+
+    @extend_schema(request=None, responses=shapes.ConnectionTestSerializer)
+    @action(detail=True, methods=["POST"])
+    def test(self, request: Request, name: str) -> Response:
+        """Try the pool's settings on its engine or group."""
+        return _tested(self.caller, self.get_object())
+
+    @extend_schema(request=None, responses={201: shapes.UserDataSerializer})
+    @action(detail=True, methods=["POST"], url_path="user-data")
+    def user_data(self, request: Request, name: str) -> Response:
+        """For the launch template of the pool's Auto Scaling group."""
+        return Response({"user_data": joining.new_user_data(self.caller, self.get_object())}, 201)
+
+    @extend_schema(request=shapes.NewShape, responses={201: shapes.NodeShapeSerializer})
+    @action(detail=True, methods=["POST"], url_path="shapes")
+    def declare_shape(self, request: Request, name: str) -> Response:
+        """Declare a kind of node that the pool can get, though it has none now."""
+        shape = setup.declare_shape(self.caller, self.get_object(), **shapes.NewShape.read(request.data))
+        return Response(shapes.NodeShapeSerializer(shape).data, 201)
+
+    @extend_schema(parameters=[OpenApiParameter("shape", int, OpenApiParameter.PATH)])
+    @action(detail=True, methods=["DELETE"], url_path=r"shapes/(?P<shape>[0-9]{1,18})")
+    def forget_shape(self, request: Request, name: str, shape: str) -> Response:
+        actions.forget_shape(self.caller, self.get_object(), int(shape))
+        return Response(status=204)
 
     @extend_schema(request=shapes.PoolChange)
     def partial_update(self, request: Request, name: str) -> Response:
@@ -49,7 +93,7 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
             change["submitters"] = [user_named(username) for username in change["submitters"]]
         if "quotas" in change:
             change["quotas"] = {project_named(self.caller, name): gpus for name, gpus in change["quotas"].items()}
-        actions.update_pool(self.caller, self.get_object(), **change)
+        setup.change_pool(self.caller, self.get_object(), **change)
         return self.retrieve(request)
 
     @extend_schema(responses=shapes.PoolEventSerializer(many=True), filters=False)
@@ -118,9 +162,9 @@ class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
     def join(self, request: Request) -> Response:
         """Trade a join token, or an admin's token, for a node's own credential."""
         authority: Any = request.auth
-        if isinstance(authority, Node):
-            raise Forbidden("A node's credential cannot add nodes. Use a join token.")
-        joining = shapes.Joining(data=request.data)
-        joining.is_valid(raise_exception=True)
-        node, secret = actions.join(authority, joining.validated_data["pool"], joining.validated_data["name"])
+        if not isinstance(authority, Caller | JoinToken):
+            raise Forbidden("That token cannot add nodes. Use a join token.")
+        given = shapes.Joining(data=request.data)
+        given.is_valid(raise_exception=True)
+        node, secret = actions.join(authority, given.validated_data["pool"], given.validated_data["name"])
         return Response({"id": node.pk, "credential": secret}, 201)

@@ -8,7 +8,20 @@ from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter
 
-from pooldeck_server.api import accounts, artifacts, environments, files, jobs, pools, records, runs, scripts
+from pooldeck.protocol import engines
+from pooldeck_server.api import (
+    accounts,
+    artifacts,
+    environments,
+    files,
+    jobs,
+    pools,
+    records,
+    runners,
+    runs,
+    scripts,
+    secrets,
+)
 
 app_name = "api"
 
@@ -38,6 +51,10 @@ router.register("tokens", accounts.TokenViewSet, "token")
 urlpatterns = [
     path("attempts/<uuid:id>/batches/", scripts.batches),
     path("attempts/", scripts.attempts),
+    path(engines.ROUTE, runners.visits),
+    path("connection-tests/", pools.draft_test),
+    path("projects/<name>/secrets/", secrets.SecretViewSet.as_view({"get": "list"})),
+    path("projects/<name>/secrets/<secret>/", secrets.SecretViewSet.as_view({"put": "update", "delete": "destroy"})),
     path("runs/<id>/series/", records.run_series, name="run-series"),
     path("runs/<id>/series/tasks/", records.task_series, name="task-series"),
     path("runs/<id>/points/", records.points, name="run-points"),

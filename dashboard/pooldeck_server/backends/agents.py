@@ -7,17 +7,17 @@ from django.db.models import F
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, unwrap
-from pooldeck.protocol.messages import Ack, Assignment, Gang, Heard, Hello, Missing, Status, Wanted
+from pooldeck.protocol.messages import Ack, Heard, Hello, Missing, Status, Wanted
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
-from pooldeck_server.backends import liveness, preparation
+from pooldeck_server.backends import assignments, liveness
 from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Gpu, Node
-from pooldeck_server.runs import reports, task_tokens
-from pooldeck_server.runs.models import Attempt, AttemptState, Job
+from pooldeck_server.runs import reports
+from pooldeck_server.runs.models import Attempt
 from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
 from pooldeck_server.telemetry import ingest
 
@@ -108,7 +108,7 @@ def take_missing(link: Link, missing: Missing, now: datetime) -> None:
     for attempt in open_attempts().filter(by_number_or_id(missing.attempt), node_id=link.node_id):
         if missing.start_failure:
             report = Ended("start_failed", message=missing.start_failure[:1000])
-        elif _should_stop(attempt):
+        elif assignments.should_stop(attempt):
             report = Ended("cancelled")
         else:
             message = "The node no longer has this task; its agent's folder may have been deleted. Submit it again."
@@ -128,57 +128,5 @@ def wanted(link: Link) -> Wanted:
         raise Refused("The other servers took this one for dead, with its sockets.", GIVEN_UP)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
-    attempts = (
-        open_attempts()
-        .filter(node=node)
-        .select_related("task__job__lock__environment", "run__project", "run__owner", "run__code")
-    )
-    return Wanted([_assignment(attempt) for attempt in attempts.prefetch_related("gpus")])
-
-
-def _job_of(attempt: Attempt) -> Job:
-    assert attempt.task.job is not None
-    return attempt.task.job
-
-
-def _should_stop(attempt: Attempt) -> bool:
-    return _job_of(attempt).stage == Job.Stage.STOPPING
-
-
-def _assignment(attempt: Attempt) -> Assignment:
-    run, task, job = attempt.run, attempt.task, _job_of(attempt)
-    env = {
-        "POOLDECK_TOKEN": task_tokens.issue(attempt),
-        "POOLDECK_PROJECT": run.project.name,
-        "POOLDECK_RUN_ID": str(run.uuid),
-        "POOLDECK_TASK_ID": str(task.uuid),
-        "POOLDECK_ATTEMPT_NUMBER": str(attempt.number),
-        # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
-    }
-    gang, needs = None, preparation.needs_of(job, run)
-    if job.output_path or job.nodes > 1:
-        place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
-        waits = bool(needs and job.nodes > 1 and not task.rank and not preparation.are_others_prepared(attempt))
-        gang = Gang(*place, job.output_path, job.needs_output, job.has_output, others_prepare=waits)
-        # RANK is the node's, until torchrun gives each of its workers their own.
-        numbers = {"RANK": task.rank, "NODE_RANK": task.rank, "NNODES": job.nodes, "N_PROC": job.gpus or 1}
-        env |= {name: str(number) for name, number in numbers.items()}
-    return Assignment(
-        attempt=str(attempt.uuid),
-        command=task.command,
-        env=env,
-        gpus=[gpu.uuid for gpu in attempt.gpus.all()],
-        code_sha256=run.code.sha256 if run.code else "",
-        unix_account=run.owner.unix_account,
-        grace_seconds=job.grace_seconds,
-        started=attempt.state != AttemptState.ASSIGNED,
-        stop=_should_stop(attempt),
-        gang=gang,
-        start_in=job.start_in,
-        time_limit_seconds=job.time_limit_seconds,
-        lease_seconds=job.lease_seconds,
-        needs=needs,
-        millicpus=job.millicpus,
-        memory_bytes=job.memory_bytes,
-    )
+    attempts = open_attempts().filter(node=node).select_related(*assignments.RELATED)
+    return Wanted([assignments.of(attempt) for attempt in attempts.prefetch_related("gpus")])

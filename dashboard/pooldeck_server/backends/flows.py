@@ -58,5 +58,5 @@ def _stop_steps(run: FlowRun, now: datetime) -> None:
     steps = Task.objects.filter(run=run.pk, is_leader=False)
     actions.stop_tasks(steps, now)
     # The process that watched them has gone. What they still deliver is stored.
-    for attempt in open_attempts().filter(task__in=steps, node=None):
+    for attempt in open_attempts().filter(task__in=steps, task__job=None):
         reports.ended(attempt, Ended("cancelled"), now)

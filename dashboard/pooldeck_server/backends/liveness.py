@@ -63,7 +63,7 @@ def give_up_on_silent_nodes(now: datetime, listening_since: datetime) -> None:
     for attempt in list(stranded.filter(affected).select_related("node", "task__job")):
         assert attempt.node and attempt.task.job
         job, silent_since = attempt.task.job, max(attempt.node.last_seen_at, listening_since)
-        if job.lease_seconds and now > silent_since + _longest_life(job):
+        if job.lease_seconds and now > silent_since + longest_life(job):
             _expire(attempt, now)
         elif gangs.could_blame(job) and _is_missed_by_its_gang(attempt, now, listening_since):
             with transaction.atomic():
@@ -71,17 +71,25 @@ def give_up_on_silent_nodes(now: datetime, listening_since: datetime) -> None:
                     gangs.note_loss(Job.objects.get(tasks=still.task_id), still, now)
 
 
-def _longest_life(job: Job) -> timedelta:
+def give_up_on_silent_runners(now: datetime, listening_since: datetime) -> None:
+    """Their engine may never say, if it has lost the node too."""
+    silent = open_attempts().filter(node=None, silent=True, task__job__lease_seconds__gt=0)
+    for attempt in list(silent.select_related("task__job")):
+        assert attempt.task.job and attempt.last_seen_at
+        if now > max(attempt.last_seen_at, listening_since) + longest_life(attempt.task.job):
+            _expire(attempt, now)
+
+
+def longest_life(job: Job) -> timedelta:
     """From a node's last word until its supervisor has killed the task."""
     return timedelta(seconds=(job.lease_seconds or 0) + job.grace_seconds + KILL_SECONDS)
 
 
 @transaction.atomic
 def _expire(attempt: Attempt, now: datetime) -> None:
-    assert attempt.node
-    unheard = open_attempts().filter(pk=attempt.pk, node__last_seen_at=attempt.node.last_seen_at)
-    if still := unheard.first():
-        reports.ended(still, Ended("node_lost", message=gangs.loss_of(attempt.node)), now)
+    unheard = Q(node__last_seen_at=attempt.node.last_seen_at) if attempt.node else Q(last_seen_at=attempt.last_seen_at)
+    if still := open_attempts().filter(unheard, pk=attempt.pk).first():
+        reports.ended(still, Ended("node_lost", message=gangs.loss_of(attempt)), now)
         ingest.seal_silent(still)
 
 
@@ -98,6 +106,7 @@ def _is_missed_by_its_gang(attempt: Attempt, now: datetime, listening_since: dat
 
 
 def mark_silent_scripts(now: datetime, listening_since: datetime) -> None:
+    """And runners."""
     cutoff = now - timedelta(seconds=settings.LOST_AFTER_SECONDS)
     overdue = open_attempts().filter(node=None, silent=False, last_seen_at__lt=cutoff)
     if listening_since >= cutoff or not overdue.exists():
@@ -123,15 +132,20 @@ def _set_silent(node: Node, silent: bool, now: datetime) -> None:
 def remove_node(caller: Caller, node: Node) -> None:
     """Revoke its credential. Its tasks fail, and its agent, if it is connected, stops them."""
     caller.require_admin()
-    now = timezone.now()
+    cause = f"An admin removed node {node.name} while the task was on it. Submit the run again."
+    if retire(node, cause, timezone.now()):
+        record_event(node.pool_id, f"{caller.user} removed {node.name}.", node=node)
+
+
+def retire(node: Node, cause: str, now: datetime) -> bool:
+    """Call inside a transaction. False if it was removed already."""
     if not Node.objects.filter(pk=node.pk, removed_at=None).update(removed_at=now, connection=""):
-        return
+        return False
     for attempt in open_attempts().filter(node=node):
         # It may not have heard, and then runs the task until the lease is out.
         for job in Job.objects.filter(tasks=attempt.task_id, lease_seconds__gt=0):
-            Job.objects.filter(pk=job.pk).update(not_before=now + _longest_life(job), delay_reason=_REMOVED_NODE)
-        message = f"An admin removed node {node.name} while the task was on it. Submit the run again."
-        reports.ended(attempt, Ended("node_removed", message=message), now)
+            Job.objects.filter(pk=job.pk).update(not_before=now + longest_life(job), delay_reason=_REMOVED_NODE)
+        reports.ended(attempt, Ended("node_removed", message=cause), now)
     inventory.update_account_sharing(node.pool)
-    record_event(node.pool_id, f"{caller.user} removed {node.name}.", node=node)
     live.changed(live.agent_topic(node.pk))
+    return True

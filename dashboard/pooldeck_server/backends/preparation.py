@@ -30,6 +30,7 @@ def needs_of(job: Job, run: Run) -> Needs | None:
         has_torch=lock.is_image or bool(lock.torch.origin),
         image="" if role == Job.ImageRole.IGNORED else job.image,
         base_image=job.base_image,
+        lock=lock.pk,
     )
 
 

@@ -29,7 +29,7 @@ def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime
     attempt = Attempt.objects.filter(uuid=opening.attempt).select_related("task").first()
     if attempt is None:
         attempt = (_begin_step if opening.task else _begin)(run, opening, started_at, now)
-    elif attempt.run_id != run.pk or attempt.node_id:
+    elif attempt.run_id != run.pk or attempt.task.job_id:
         raise Conflict("Another attempt has that id. Make a new one.")
     elif not attempt.host:
         # A flow's first attempt is made with its run.
@@ -106,7 +106,7 @@ def take_batch(caller: Caller, attempt_id: UUID, message: bytes, position: int, 
     if attempt:
         (attempt.run,) = quick_filter(Run, ("params", "notes"), id=attempt.run_id)
         (attempt.task,) = quick_filter(Task, id=attempt.task_id)
-    if attempt is None or attempt.node_id or caller.role_in(attempt.run.project_id) is None:
+    if attempt is None or attempt.node_id or attempt.task.job_id or caller.role_in(attempt.run.project_id) is None:
         raise NotFound("The server does not know this attempt; its run may have been deleted.", "no_such_attempt")
     selectors.require_change(caller, attempt.run, "log to")
     try:

@@ -45,7 +45,7 @@ def _news(gang: list[Task], may_end: bool) -> dict[str, Any]:
     is_whole = all(task.state == State.COMPLETED for task in gang)
     return {
         "waiting_reason": gang[0].waiting_reason if job.stage == Job.Stage.QUEUED else "",
-        "nodes": [one.node.name for task in gang if (one := task.latest_attempt) and one.node and one.started_at],
+        "nodes": [one.place for task in gang if (one := task.latest_attempt) and one.started_at],
         "running_seconds": (attempt and attempt.duration_seconds) or 0,
         "state": ("failed" if failed else "completed" if is_whole else "cancelled")
         if may_end and job.stage == Job.Stage.ENDED

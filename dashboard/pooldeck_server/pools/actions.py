@@ -28,9 +28,17 @@ _SETTING_WORDS = {
 }
 
 
-def record_event(pool_id: int, message: str, *, node: Node | None = None, warning: bool = False) -> None:
+def record_event(
+    pool_id: int,
+    message: str,
+    *,
+    node: Node | None = None,
+    warning: bool = False,
+    is_scaling: bool = False,
+    key: str = "",
+) -> None:
     level = PoolEvent.Level.WARNING if warning else PoolEvent.Level.INFO
-    PoolEvent.objects.create(pool_id=pool_id, node=node, message=message, level=level)
+    PoolEvent.objects.create(pool_id=pool_id, node=node, message=message, level=level, is_scaling=is_scaling, key=key)
     live.changed(live.POOLS)
 
 
@@ -41,13 +49,6 @@ def ensure_pool(caller: Caller, name: str) -> tuple[Pool, bool]:
     if created:
         record_event(pool.pk, f"{caller.user} created the pool.")
     return pool, created
-
-
-def create_pool(caller: Caller, name: str) -> Pool:
-    pool, created = ensure_pool(caller, name)
-    if not created:
-        raise Conflict(f"There is already a pool {pool.name}. Choose another name.")
-    return pool
 
 
 def _set_baking(caller: Caller, pool: Pool, registry: str | None, base_image: str | None) -> None:
@@ -151,12 +152,21 @@ def set_default_pool(caller: Caller, project: Project, pool: Pool | None) -> Non
         DefaultPool.objects.filter(project=project).delete()
 
 
-def create_join_token(caller: Caller, pool: Pool, hours: int = JOIN_TOKEN_HOURS) -> tuple[JoinToken, str]:
+def create_join_token(
+    caller: Caller, pool: Pool, hours: int | None = JOIN_TOKEN_HOURS, for_instances: bool = False
+) -> tuple[JoinToken, str]:
     caller.require_admin()
+    _require_agents(pool)
     secret = secrets.new(secrets.Prefix.JOIN)
-    expires_at = timezone.now() + timedelta(hours=hours)
-    token = pool.join_tokens.create(created_by=caller.user, expires_at=expires_at, **secrets.stored_form(secret))
-    return token, secret
+    terms = {"expires_at": timezone.now() + timedelta(hours=hours) if hours else None, "for_instances": for_instances}
+    return pool.join_tokens.create(created_by=caller.user, **terms, **secrets.stored_form(secret)), secret
+
+
+def _require_agents(pool: Pool) -> None:
+    if pool.is_engine:
+        raise Conflict(
+            f"Pool {pool.name} runs on {pool.get_backend_display()}, so no agent joins it. Name another pool."
+        )
 
 
 def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
@@ -176,8 +186,13 @@ def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple
     else:
         raise Forbidden('Adding a node needs a join token. An admin makes one on the pool\'s "Add a node" page.')
 
+    _require_agents(pool)
     name, secret = clean_name(node_name, "node"), secrets.new(secrets.Prefix.NODE)
     node = pool.nodes.filter(name=name).first() or Node(pool=pool, name=name)
+    node.is_instance = name in pool.report.get("instances", ())
+    # An answer may have been lost, so it may ask until it has connected.
+    if isinstance(authority, JoinToken) and authority.for_instances and (node.cpus or not node.is_instance):
+        raise Forbidden(f"That token admits only new instances of the pool's group, and {name} is none, or not yet.")
     if node.is_online:
         raise Conflict(f"Pool {pool.name} already has a node {name} online. Give this one another --name.")
     if node.removed_at and isinstance(authority, JoinToken) and authority.created_at < node.removed_at:

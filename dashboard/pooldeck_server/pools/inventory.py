@@ -16,7 +16,6 @@ _COPIED = (
     *("driver", "cuda", "gpu_error", "isolated", "address", "interfaces", "home", "container_engine", "image_builder"),
 )
 _TEXT_CHARS = 500
-_MOST_CPUS = 100_000
 
 
 def record(node: Node, hello: Hello) -> None:
@@ -43,7 +42,7 @@ def _check(node: Node, hello: Hello) -> None:
         raise Refused('This agent is newer than the server. Install the one from the pool\'s "Add a node" page.')
     texts = [value for part in (hello, *hello.gpus) for value in vars(part).values() if isinstance(value, str)]
     if not (
-        0 < hello.cpus <= _MOST_CPUS
+        0 < hello.cpus <= NodeShape.MOST_CPUS
         and hello.memory_bytes > 0
         and len(hello.gpus) <= limits.GPUS_PER_NODE
         and all(0 <= gpu.index < limits.GPUS_PER_NODE for gpu in hello.gpus)
@@ -63,6 +62,7 @@ def _learn_shape(node: Node, hello: Hello) -> None:
     gpus = hello.gpus
     traits = {
         "pool_id": node.pool_id,
+        "origin": NodeShape.Origin.AGENT,
         "gpus": len(gpus),
         "gpu_model": " + ".join(sorted({gpu.model for gpu in gpus})),
         "gpu_memory_bytes": min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None),

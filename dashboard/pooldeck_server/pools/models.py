@@ -1,3 +1,5 @@
+import uuid
+
 from django.db import models
 from django.utils import timezone
 
@@ -21,7 +23,13 @@ class Pool(models.Model):
     }
 
     class Backend(models.TextChoices):
-        AGENTS = "agents"
+        AGENTS = "agents", "Agents"
+        # Agents too, on the instances of a group that grows and shrinks.
+        EC2 = "ec2", "EC2 Auto Scaling"
+        KUBERNETES = "kubernetes", "Kubernetes"
+        AWS_BATCH = "aws_batch", "AWS Batch"
+
+    ENGINES = (Backend.KUBERNETES, Backend.AWS_BATCH)
 
     class Access(models.TextChoices):
         ADMINS = "admins", "Admins only"
@@ -30,6 +38,14 @@ class Pool(models.Model):
 
     name = models.CharField(max_length=NAME_CHARS, unique=True)
     backend = models.CharField(max_length=16, choices=Backend, default=Backend.AGENTS)
+    # It marks the pool's jobs in an engine, which other installs may share.
+    uuid = models.UUIDField(default=uuid.uuid4, editable=False)
+    # As `backend_settings` checks them.
+    settings = models.JSONField(default=dict)
+    # What its engine or group has last said, and why that cannot be used now.
+    report = models.JSONField(default=dict)
+    trouble = models.TextField(blank=True)
+    trouble_since = models.DateTimeField(null=True)
     access = models.CharField(max_length=16, choices=Access, default=Access.MEMBERS)
     submitters = models.ManyToManyField(User, blank=True, related_name="listed_pools")
     # Some node runs tasks under its agent's own account, where they can read its secrets.
@@ -50,6 +66,16 @@ class Pool(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def is_engine(self) -> bool:
+        return self.backend in self.ENGINES
+
+    @property
+    def node_states(self) -> list[bool]:
+        """Whether each is online. For a pool from `selectors.pools`."""
+        machines = [machine["is_ready"] for machine in self.report.get("machines", ())]
+        return machines + [node.is_online for node in self.nodes.all()]
 
     @property
     def has_gpus(self) -> bool:
@@ -90,7 +116,18 @@ class DefaultPool(models.Model):
 class NodeShape(models.Model):
     """A kind of node that the pool has. It outlives its nodes, so an empty pool still knows what fits."""
 
+    MOST_CPUS = 100_000
+    MOST_MEMORY_BYTES = 2**50
+
+    class Origin(models.TextChoices):
+        AGENT = "agent"
+        # Or an Auto Scaling group.
+        ENGINE = "engine"
+        DECLARED = "declared"
+
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="shapes")
+    origin = models.CharField(max_length=16, choices=Origin, default=Origin.AGENT)
+    instance_type = models.TextField(blank=True)
     gpus = models.PositiveIntegerField()
     gpu_model = models.TextField(blank=True)
     gpu_memory_bytes = models.BigIntegerField(null=True)
@@ -117,6 +154,7 @@ class NodeShape(models.Model):
 class Node(models.Model):
     NOTABLE_SKEW_SECONDS = 5
     REASON_CHARS = 500
+    SCALING_IN = "The pool is shrinking."
 
     class Cordon(models.TextChoices):
         # It takes no new jobs.
@@ -129,6 +167,8 @@ class Node(models.Model):
     credential_digest = models.CharField(max_length=64, unique=True, editable=False)
     created_at = models.DateTimeField(default=timezone.now)
     removed_at = models.DateTimeField(null=True)
+    # Of its pool's Auto Scaling group, and named by its id.
+    is_instance = models.BooleanField(default=False)
 
     # Names the open socket, so that an old one's closing does not unseat its successor.
     connection = models.CharField(max_length=32, blank=True)
@@ -210,6 +250,8 @@ class JoinToken(Secret):
 
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="join_tokens")
     created_by = models.ForeignKey(User, models.CASCADE, related_name="+")
+    # It stands in user data, which tasks can read; so it admits only the group's instances, each once.
+    for_instances = models.BooleanField(default=False)
 
 
 class PoolEvent(models.Model):
@@ -222,9 +264,13 @@ class PoolEvent(models.Model):
     level = models.CharField(max_length=16, choices=Level, default=Level.INFO)
     message = models.TextField()
     at = models.DateTimeField(default=timezone.now)
+    is_scaling = models.BooleanField(default=False)
+    # The id of another system's event, so that it is recorded once.
+    key = models.CharField(max_length=64, blank=True)
 
     class Meta:
         ordering = ["-pk"]
+        indexes = [models.Index(fields=["pool", "key"], name="events_by_key")]
 
     def __str__(self) -> str:
         return self.message

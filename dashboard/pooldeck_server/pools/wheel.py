@@ -17,6 +17,7 @@ from pooldeck.protocol.task_side import is_task_side
 
 FILE_NAME = f"pooldeck-{pooldeck.__version__}-py3-none-any.whl"
 SDK_FILE_NAME = f"pooldeck_sdk-{pooldeck.__version__}-py3-none-any.whl"
+RUNNER_FILE_NAME = "runner.zip"
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: pooldeck\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 _SDK_METADATA = f"""Metadata-Version: 2.1
 Name: pooldeck-sdk
@@ -55,6 +56,22 @@ def build_sdk() -> bytes:
     files = _files(_CLIENT_FOLDERS)
     own = {"METADATA": _SDK_METADATA, "entry_points.txt": "[console_scripts]\npooldeck = pooldeck.__main__:main\n"}
     return _packed("pooldeck_sdk", {name: data for name, data in files if is_task_side(name)}, own)
+
+
+@functools.cache
+def build_runner() -> bytes:
+    """For an image that has nothing of ours. NVIDIA's module stays off the task's own path."""
+    files = {
+        f"lib/{name}": data for name, data in _files({"pooldeck": _CLIENT_FOLDERS["pooldeck"]}) if is_task_side(name)
+    }
+    files["nvml/pynvml.py"] = Path(
+        str(importlib.metadata.distribution("nvidia-ml-py").locate_file("pynvml.py"))
+    ).read_bytes()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
 
 
 def _packed(distribution: str, files: dict[str, bytes], replaced: dict[str, str] | None = None) -> bytes:

@@ -41,7 +41,7 @@ def _refuse_long_names(execute: Callable[..., Any], *query: Any) -> Any:
 
 
 class DatabaseOperations(operations.DatabaseOperations):
-    integerfield_type_map: dict[str, Any] = dict.fromkeys(operations.DatabaseOperations.integerfield_type_map, int)  # type: ignore[attr-defined]
+    integerfield_type_map: dict[str, Any] = dict.fromkeys(operations.DatabaseOperations.integerfield_type_map, int)
 
     def adapt_json_value(self, value: Any, encoder: Any) -> str:
         return json.dumps(value, cls=encoder)

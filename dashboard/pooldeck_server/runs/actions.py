@@ -16,11 +16,13 @@ from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role
 from pooldeck_server.database import batched
 from pooldeck_server.errors import Conflict, Forbidden
+from pooldeck_server.pools import support
 from pooldeck_server.pools.models import Pool
 from pooldeck_server.runs import descriptions, selectors, states
 from pooldeck_server.runs.models import FINAL_STATES, Attempt, Flow, Job, Run, State, Task
 from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.models import Blob
+from pooldeck_server.vault import selectors as vault
 
 QUEUE_JOBS = 10_000
 
@@ -59,6 +61,7 @@ def queue_run(caller: Caller, new: NewRun) -> Run:
             raise Conflict("Another run has that id. Make a new one.")
         return earlier
     selectors.refuse_if_deleted(str(new.id))
+    vault.require_readable(new.project)
     require_room_in_queue(new.pool, len(new.jobs))
     flow, _ = Flow.objects.get_or_create(project=new.project, name=new.flow)
     run = Run.objects.create(
@@ -127,7 +130,9 @@ def stop_tasks(tasks: QuerySet[Task], now: datetime) -> None:
     """Call inside a transaction."""
     tasks.exclude(state__in=FINAL_STATES).update(cancel_requested=True)
     jobs = Job.objects.filter(tasks__in=tasks.filter(cancel_requested=True))
-    jobs.filter(stage=Job.Stage.QUEUED).update(stage=Job.Stage.ENDED, waiting_reason="")
+    jobs.filter(stage=Job.Stage.QUEUED).update(
+        stage=Job.Stage.ENDED, waiting_reason="", engine_job=None, engine_reference=""
+    )
     jobs.exclude(stage=Job.Stage.ENDED).update(stage=Job.Stage.STOPPING, stop="", waiting_reason="")
     states.settle(tasks, now)
     nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).exclude(node=None).values_list("node_id", flat=True)
@@ -143,6 +148,8 @@ def require_priority(caller: Caller, project: Project, priority: int) -> None:
 def set_priority(caller: Caller, run: Run, priority: int) -> None:
     selectors.require_change(caller, run, "change the priority of")
     require_priority(caller, run.project, priority)
+    if run.pool and (lack := support.lack(run.pool, priority=priority)):
+        raise Conflict(lack, "unsupported")
     if not run.jobs.exclude(stage=Job.Stage.ENDED).update(priority=priority):
         raise Conflict(f"Run {run.pk} neither waits nor runs on a pool, so it has no priority.")
     live.changed(live.RUNS, live.run_topic(run.uuid))

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pooldeck_server.pools.models import Gpu, Node
+from django.db.models import Sum
+
+from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.runs.models import Attempt
 from pooldeck_server.runs.selectors import open_attempts
 
@@ -104,3 +106,24 @@ def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:
 
 def summed(uses: Iterable[NodeUse]) -> Capacity:
     return sum((use.capacity for use in uses), Capacity())
+
+
+@dataclass(frozen=True)
+class EngineCapacity:
+    """What is free is not known, since others use the engine too. On demand, there is no total either."""
+
+    total: Amount | None
+    used: Amount
+    free: None = None
+
+
+def of_pool(pool: Pool) -> Capacity | EngineCapacity:
+    if not pool.is_engine:
+        return summed(of_nodes(pool.nodes.all()))
+    held = open_attempts().filter(node=None, task__job__pool=pool).exclude(runner_digest="")
+    used = held.aggregate(
+        **{f"all_{name}": Sum(name, default=0) for name in ("gpu_count", "millicpus", "memory_bytes")}
+    )
+    ready = [one for one in pool.report.get("machines", ()) if one["is_ready"]]
+    total = sum((Amount(one["gpus"], one["cpus"] * 1000, one["memory_bytes"]) for one in ready), Amount())
+    return EngineCapacity(total if pool.backend == Pool.Backend.KUBERNETES else None, Amount(*used.values()))

@@ -28,17 +28,28 @@ _CUT_OFF = "A node could not reach the server for the length of its lease, so it
 
 
 def place(job: Job, seats: Sequence[tuple[Node, Sequence[Gpu]]], now: datetime) -> None:
+    nodes = [node for node, _ in seats]
+    job.last_nodes, job.master_address = [node.name for node in nodes], addresses.master_address(nodes[0], nodes[1:])
+    _begin_attempt(job, seats, nodes[0].name if len(nodes) == 1 else counted(len(nodes), "node"), now)
+    live.changed(*(live.agent_topic(node.pk) for node in nodes))
+
+
+def place_on_engine(job: Job, now: datetime) -> None:
+    """Once the first of its containers is heard of. Until then it counts as queued."""
+    job.master_address = ""
+    _begin_attempt(job, [(None, ())] * job.nodes, job.pool.get_backend_display(), now)
+
+
+def _begin_attempt(job: Job, seats: Sequence[tuple[Node | None, Sequence[Gpu]]], where: str, now: datetime) -> None:
     """The tasks keep their state until their processes have started."""
-    pool, nodes = job.pool, [node for node, _ in seats]
-    where = nodes[0].name if len(nodes) == 1 else counted(len(nodes), "node")
+    pool = job.pool
     job.stage, job.waiting_reason = Job.Stage.PLACED, f"Starting on {where}."
     job.place_at, job.holding_since = min(job.place_at, now), None
     job.attempt_number += 1
-    job.last_nodes, job.started_at = [node.name for node in nodes], None
+    job.started_at, job.master_port = None, 0
     job.grace_seconds = pool.grace_seconds
     job.time_limit_seconds = pool.cycle_seconds if job.mode == CYCLE else None
     job.lease_seconds = pool.lease_seconds if job.retries_used < job.retries or job.is_retried_by_flow else None
-    job.master_address, job.master_port = addresses.master_address(nodes[0], nodes[1:]), 0
     job.stop, job.stop_cause, job.culprit = "", "", None
     job.save()
     for task, (node, gpus) in zip(job.tasks.order_by("rank"), seats, strict=True):
@@ -46,14 +57,14 @@ def place(job: Job, seats: Sequence[tuple[Node, Sequence[Gpu]]], now: datetime) 
             run_id=job.run_id,
             number=job.attempt_number,
             node=node,
-            gpu_count=len(gpus),
+            gpu_count=len(gpus) if node else job.gpus,
             millicpus=job.millicpus,
             memory_bytes=job.memory_bytes,
             assigned_at=now,
         )
         task.latest_attempt.gpus.add(*gpus)
         task.save(update_fields=["latest_attempt"])
-    live.changed(*(live.agent_topic(node.pk) for node in nodes), live.POOLS, live.RUNS, live.run_topic(job.run.uuid))
+    live.changed(live.POOLS, live.RUNS, live.run_topic(job.run.uuid))
 
 
 def interrupt(job: Job, cause: str, place_at: datetime, turn_used_seconds: float, now: datetime) -> None:
@@ -63,13 +74,20 @@ def interrupt(job: Job, cause: str, place_at: datetime, turn_used_seconds: float
     _announce(job, now)
 
 
+def take_back(job: Job, cause: str, now: datetime) -> None:
+    """Its engine has interrupted it, which its other ranks may have taken for a failure."""
+    if could_blame(job):
+        job.interruptions, job.culprit = job.interruptions + 1, None
+        interrupt(job, cause, job.place_at, 0, now)
+
+
 def fail(job: Job, cause: str, now: datetime) -> None:
     """For a cause that its nodes do not know of."""
     if job.stage in (Job.Stage.QUEUED, Job.Stage.PLACED):
         _stop(job, Job.Stop.FAILED, cause, now)
-        job.culprit = _ranks(job).order_by("task__rank").first()
+        job.culprit = ranks(job).order_by("task__rank").first()
         if not _open_ranks(job).exists():
-            job.stage = Job.Stage.ENDED
+            job.stage, job.engine_job, job.engine_reference = Job.Stage.ENDED, None, ""
         _announce(job, now)
 
 
@@ -91,8 +109,8 @@ def note_start(job: Job, attempt: Attempt, report: Started) -> None:
     elif report.found_output is False:
         warn(
             job.run_id,
-            f"Attempt {attempt.number} did not find the earlier output in {job.output_folder} on {attempt.node}, so it "
-            "cannot resume from a checkpoint there. Use an output path that every node mounts.",
+            f"Attempt {attempt.number} did not find the earlier output in {job.output_folder} on {attempt.place}, "
+            "so it cannot resume from a checkpoint there. Use an output path that every node mounts.",
         )
 
 
@@ -116,22 +134,22 @@ def could_blame(job: Job) -> bool:
 
 def note_loss(job: Job, attempt: Attempt, now: datetime) -> None:
     """The attempt itself stays open, and its GPUs booked, until its node returns or its lease is out."""
-    if attempt.node and could_blame(job):
-        _stop(job, Job.Stop.FAILED, loss_of(attempt.node), now)
+    if could_blame(job):
+        _stop(job, Job.Stop.FAILED, loss_of(attempt), now)
         job.culprit = attempt
         _announce(job, now)
 
 
-def loss_of(node: Node) -> str:
-    return f"Node {node.name} was lost."
+def loss_of(attempt: Attempt) -> str:
+    return f"Node {attempt.place} was lost."
 
 
-def _ranks(job: Job) -> QuerySet[Attempt]:
+def ranks(job: Job) -> QuerySet[Attempt]:
     return Attempt.objects.filter(run=job.run_id, task__job=job, number=job.attempt_number)
 
 
 def _open_ranks(job: Job) -> QuerySet[Attempt]:
-    return _ranks(job).filter(ended_at=None)
+    return ranks(job).filter(ended_at=None)
 
 
 def _react(job: Job, attempt: Attempt, now: datetime) -> None:
@@ -188,7 +206,8 @@ def _cause(job: Job, attempt: Attempt) -> str:
     message = attempt.message or "It was stopped on its node."
     if job.retries_used < job.retries or job.is_retried_by_flow:
         message = message.removesuffix(" Submit the run again.")
-    return f"{attempt.task.name} on {attempt.node}: {message}" if job.nodes > 1 else message
+    who = " on ".join(filter(None, [attempt.task.name, attempt.place]))
+    return f"{who}: {message}" if job.nodes > 1 else message
 
 
 def _stop(job: Job, stop: Job.Stop, cause: str, now: datetime) -> None:
@@ -197,8 +216,9 @@ def _stop(job: Job, stop: Job.Stop, cause: str, now: datetime) -> None:
 
 
 def _conclude(job: Job) -> None:
+    job.engine_job, job.engine_reference = None, ""
     # One that finished just as it was interrupted has nothing to resume.
-    if job.tries_again and not all(attempt.has_succeeded for attempt in _ranks(job)):
+    if job.tries_again and not all(attempt.has_succeeded for attempt in ranks(job)):
         job.stage, job.retries_used = Job.Stage.QUEUED, job.retries_used + (job.stop == Job.Stop.FAILED)
     else:
         job.stage, job.waiting_reason = Job.Stage.ENDED, ""
@@ -211,7 +231,7 @@ def _announce(job: Job, now: datetime) -> None:
 
 
 def _tell_nodes(attempts: QuerySet[Attempt]) -> None:
-    live.changed(*map(live.agent_topic, attempts.values_list("node_id", flat=True)))
+    live.changed(*map(live.agent_topic, attempts.exclude(node=None).values_list("node_id", flat=True)))
 
 
 def warn(run_id: int, warning: str) -> None:

@@ -7,7 +7,7 @@ from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import JoinToken, Node
 from pooldeck_server.runs import task_tokens
 
-Identity = Caller | Node | JoinToken
+Identity = Caller | Node | JoinToken | task_tokens.EngineJob
 
 
 def identify(authorization: bytes) -> Identity | None:
@@ -18,6 +18,8 @@ def identify(authorization: bytes) -> Identity | None:
         return Caller(user) if user else None
     if token.startswith(Prefix.TASK):
         return task_tokens.caller_for(token)
+    if token.startswith(Prefix.RUNNER):
+        return task_tokens.engine_job_for(token)
     if token.startswith(Prefix.NODE):
         return pools.node_with_credential(token)
     return pools.join_token(token) if token.startswith(Prefix.JOIN) else None

@@ -88,6 +88,8 @@ def _state_before_next_attempt(job: Job, attempt: Attempt) -> tuple[State, str]:
 
 
 def _lost(attempt: Attempt, job: Job | None) -> tuple[State, str]:
+    if attempt.node is None and job:
+        return State.LOST, f"Its container on {attempt.host} has gone silent. The run goes on if that returns."
     if attempt.node is None and not attempt.host:
         return State.LOST, "Its heartbeats have stopped."
     if attempt.node is None:

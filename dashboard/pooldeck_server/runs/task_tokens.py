@@ -1,16 +1,39 @@
-"""A task's token is derived from its attempt, so it can be sent again without being stored."""
+"""A task's token is derived from its attempt, and a runner's from its job, so neither is stored."""
+
+from dataclasses import dataclass
+from uuid import UUID
 
 from django.utils.crypto import constant_time_compare, salted_hmac
 
 from pooldeck_server.accounts.caller import Caller, TaskScope
 from pooldeck_server.accounts.secrets import Prefix
-from pooldeck_server.runs.models import Attempt
+from pooldeck_server.runs.models import Attempt, Job
 from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
 
 
+@dataclass(frozen=True)
+class EngineJob:
+    """Its containers may fetch the runner, and each claim one rank."""
+
+    key: UUID
+
+
+def _signed(prefix: Prefix, salt: str, key: str) -> str:
+    return f"{prefix}{key}_{salted_hmac(salt, key, algorithm='sha256').hexdigest()}"
+
+
 def issue(attempt: Attempt) -> str:
-    signature = salted_hmac("pooldeck.task-token", attempt.uuid.hex, algorithm="sha256").hexdigest()
-    return f"{Prefix.TASK}{attempt.uuid.hex}_{signature}"
+    return _signed(Prefix.TASK, "pooldeck.task-token", attempt.uuid.hex)
+
+
+def issue_for_engine(key: str) -> str:
+    return _signed(Prefix.RUNNER, "pooldeck.runner-token", key)
+
+
+def engine_job_for(token: str) -> EngineJob | None:
+    key = token.removeprefix(Prefix.RUNNER).partition("_")[0]
+    is_current = constant_time_compare(token, issue_for_engine(key)) and Job.objects.filter(engine_job=key).exists()
+    return EngineJob(UUID(key)) if is_current else None
 
 
 def caller_for(token: str) -> Caller | None:

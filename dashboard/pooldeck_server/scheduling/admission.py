@@ -19,6 +19,7 @@ from pooldeck_server.environments import selectors as environments
 from pooldeck_server.environments.actions import image_lock
 from pooldeck_server.errors import Conflict, Forbidden, NotFound, Refused
 from pooldeck_server.pools import selectors as pools
+from pooldeck_server.pools import support
 from pooldeck_server.pools.models import DefaultPool, Pool
 from pooldeck_server.runs import actions, capacity
 from pooldeck_server.runs.models import Job, Run
@@ -118,13 +119,14 @@ def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None
     software = software_of(caller, project, request)
     pool = pool_for(caller, project, request, software)
     need, warnings = fitness.fit(pool, wish, software, "add --allow-incompatible")
+    require_support(pool, request, need, software)
     software = software.on(pool)
     if software.image_role == Job.ImageRole.IGNORED:
         warnings.append(f"It runs on the hosts of pool {pool.name}: its image {software.image} is ignored.")
     if excess := over_limit(pool, project, request.mode, need.total_gpus):
         raise Conflict(excess, "never_fits")
     run_id, flow = request.id or uuid4(), request.flow or flow_name(request.command)
-    job = _job(request, need, pool, f"{request.output_path or _default_output_path(flow)}/{run_id}")
+    job = _job(request, need, pool, f"{request.output_path or _default_output_path(pool, flow)}/{run_id}")
     software.assign(job)
     mismatch = job.is_sized and launcher_mismatch(" ".join(request.command), need.nodes, need.gpus or None)
     new_run = actions.NewRun(
@@ -142,6 +144,25 @@ def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None
         warnings=[*request.warnings, *warnings, *([mismatch] if mismatch else [])],
     )
     return actions.queue_run(caller, new_run)
+
+
+def require_support(pool: Pool, request: CommandRequest, need: Need, software: fitness.Software) -> None:
+    if lack := _lack(pool, request, need, software):
+        raise Conflict(lack, "unsupported")
+
+
+def _lack(pool: Pool, request: CommandRequest, need: Need, software: fitness.Software) -> str:
+    if not pool.is_engine:
+        return ""
+    if software.image_role == Job.ImageRole.TO_BAKE:
+        return f"Pool {pool.name} bakes no images. Use a pool of agents."
+    if software.lock and not (software.lock.is_image or software.lock.has_own_python):
+        return f"That lock needs a node's Python, and pool {pool.name} runs images. Use `submit --env FILE`."
+    if need.gpu_type and not support.of(pool).gpu_types:
+        anywhere = sizing.able_shapes(pool, dataclasses.replace(request.wish, gpu_type=""))
+        if anywhere != sizing.able_shapes(pool, request.wish):
+            return f"In pool {pool.name}, AWS Batch chooses the type of GPU. Use a queue that has only that type."
+    return support.lack(pool, request.mode, request.priority, need.nodes)
 
 
 def _job(request: CommandRequest, need: Need, pool: Pool, output_path: str) -> Job:
@@ -196,10 +217,10 @@ def flow_name(command: list[str]) -> str:
     return "".join(filter(str.isprintable, name))[: limits.TITLE_CHARS] or "command"
 
 
-def _default_output_path(name: str) -> str:
+def _default_output_path(pool: Pool, name: str) -> str:
     """Commands use $OUTPUT_PATH without quotes, so it must hold nothing that a shell would split."""
     folder = re.sub(r"[^\w.+-]+", "-", name).strip(".-")[:FOLDER_NAME_CHARS]
-    return f"~/outputs/{folder or 'run'}"
+    return f"{pool.settings.get('output_folder', '').rstrip('/') or '~/outputs'}/{folder or 'run'}"
 
 
 def suitability(pool: Pool, project: Project, request: CommandRequest, software: fitness.Software) -> tuple[int, ...]:
@@ -213,7 +234,11 @@ def suitability(pool: Pool, project: Project, request: CommandRequest, software:
         # Simulated GPUs suit any torch, but must not hide that the real ones do not.
         need = None if any(one.has_gpus for one in pools.pools()) and not request.pool else need
     return (
-        bool(need and not over_limit(pool, project, request.mode, need.total_gpus)),
+        bool(
+            need
+            and not over_limit(pool, project, request.mode, need.total_gpus)
+            and not _lack(pool, request, need, software)
+        ),
         bool(need),
         bool(size),
         # Real GPUs for a GPU job, even if that means waiting; and none wasted on a CPU job.
@@ -221,6 +246,7 @@ def suitability(pool: Pool, project: Project, request: CommandRequest, software:
         bool(need and (need.gpus or not wants_gpus)),
         bool(need and roomy >= need.nodes),
         bool(free),
+        not pool.trouble,
         bool(pool.shapes.all()),
         # Of pools that all refuse it, the largest gives the most useful answer.
         sum(shape.gpus * shape.most_nodes for shape in pool.shapes.all()) if wants_gpus and not need else 0,

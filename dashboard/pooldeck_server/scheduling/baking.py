@@ -7,6 +7,7 @@ from pooldeck.protocol.messages import TASK_PYTHON
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.environments.models import Lock
 from pooldeck_server.errors import Refused
+from pooldeck_server.pools import support
 from pooldeck_server.runs.models import Job, Run
 from pooldeck_server.scheduling import admission
 
@@ -26,6 +27,8 @@ def bake(caller: Caller, lock: Lock, pool: str, base_image: str = "", again: boo
     chosen = admission.permitted_pool(caller, pool)
     if not lock.has_own_python:
         raise Refused("Only a lock that has its own Python can be baked. Declare one with conda or a decorator.")
+    if not support.of(chosen).baking:
+        return Baking("", notice=f"Pool {chosen.name} bakes no images, so each task builds its environment.")
     if not chosen.registry or chosen.runs_images_on_host:
         why = "runs no containers" if chosen.registry else "has no registry in its settings"
         return Baking("", notice=f"Pool {chosen.name} {why}, so no image is baked: each node builds the environment.")

@@ -37,22 +37,9 @@ class BenchmarkRequest:
 def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | None = None) -> Run:
     project = admission.project_to_run_in(caller, request.project)
     pool = admission.choose_pool(caller, project, request.pool, lambda pool: _rank(pool, request))
-    named = [pools.node_named(pool, request.node)] if request.node else pool.nodes.all()
-    # A cordoned node can be measured by name, as before it is opened again.
-    nodes = [node for node in named if node.is_online and (request.node or not node.cordon)]
-    where = f"Node {named[0].name}" if request.node else f"Pool {pool.name}"
-    if not nodes and any(node.is_online for node in named):
-        raise Conflict(f"Every node of pool {pool.name} that is online is cordoned. Name one with --node.")
-    if not nodes:
-        problem = "is offline" if request.node else "has no node online"
-        raise Conflict(f"{where} {problem}. Start `pooldeck agent --pool {pool.name}` there.", "no_node_online")
-    has_gpus = any(node.present_gpus or node.gpu_error for node in nodes) or (pool.has_gpus and not request.node)
-    on_gpus = request.device == "gpu" or (request.device == "auto" and has_gpus)
-    tasks = list(_gpu_tasks(nodes, request) if on_gpus else _cpu_tasks(nodes, request))
-    if not tasks:
-        errors = [f"{node.name}: {node.gpu_error}" for node in nodes if node.gpu_error]
-        advice = errors[0] if errors else "Choose one that has, or measure its CPUs with --device cpu."
-        raise Conflict(f"{where} has no GPU online. {advice}", "no_gpu")
+    # Where nodes come and go, whichever is given will do.
+    is_anywhere = pool.is_engine or (pool.backend == Pool.Backend.EC2 and not request.node and not _has_nodes(pool))
+    on_gpus, tasks = _tasks_anywhere(pool, request) if is_anywhere else _tasks_on_nodes(pool, request)
     if excess := admission.over_limit(pool, project, DEDICATED, int(on_gpus)):
         raise Conflict(
             f"{excess.partition(', and this')[0]}, so the benchmark could not run. Ask an admin.", "never_fits"
@@ -73,10 +60,50 @@ def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | 
     return actions.queue_run(caller, new_run)
 
 
+def _has_nodes(pool: Pool) -> bool:
+    return any(node.is_online for node in pool.nodes.all())
+
+
+def _tasks_on_nodes(pool: Pool, request: BenchmarkRequest) -> tuple[bool, list[actions.NewJob]]:
+    named = [pools.node_named(pool, request.node)] if request.node else pool.nodes.all()
+    # A cordoned node can be measured by name, as before it is opened again.
+    nodes = [node for node in named if node.is_online and (request.node or not node.cordon)]
+    where = f"Node {named[0].name}" if request.node else f"Pool {pool.name}"
+    if not nodes and any(node.is_online for node in named):
+        raise Conflict(f"Every node of pool {pool.name} that is online is cordoned. Name one with --node.")
+    if not nodes:
+        problem = "is offline" if request.node else "has no node online"
+        raise Conflict(f"{where} {problem}. Start `pooldeck agent --pool {pool.name}` there.", "no_node_online")
+    has_gpus = any(node.present_gpus or node.gpu_error for node in nodes) or (pool.has_gpus and not request.node)
+    on_gpus = request.device == "gpu" or (request.device == "auto" and has_gpus)
+    tasks = list(_gpu_tasks(nodes, request) if on_gpus else _cpu_tasks(nodes, request))
+    if not tasks:
+        errors = [f"{node.name}: {node.gpu_error}" for node in nodes if node.gpu_error]
+        advice = errors[0] if errors else "Choose one that has, or measure its CPUs with --device cpu."
+        raise Conflict(f"{where} has no GPU online. {advice}", "no_gpu")
+    return on_gpus, tasks
+
+
+def _tasks_anywhere(pool: Pool, request: BenchmarkRequest) -> tuple[bool, list[actions.NewJob]]:
+    """One task, since no GPU can be asked for by name, and each more might start a machine."""
+    if request.node:
+        raise Conflict(
+            f"In pool {pool.name}, {pool.get_backend_display()} chooses the node. Leave out --node.", "unsupported"
+        )
+    on_gpus = request.device == "gpu" or (request.device == "auto" and pool.has_gpus)
+    if on_gpus and pool.shapes.all() and not pool.has_gpus:
+        raise Conflict(f"Pool {pool.name} has no GPUs. Choose one that has, or use --device cpu.", "no_gpu")
+    sizes = [(shape.gpu_memory_bytes if on_gpus else shape.memory_bytes) or 0 for shape in pool.shapes.all()]
+    device = "gpu" if on_gpus else "cpu"
+    job = Job(gpus=1) if on_gpus else Job(millicpus=1000 * (request.threads or 1))
+    return on_gpus, [actions.NewJob(device, _command(request, device, max(sizes, default=0), f"pool {pool.name}"), job)]
+
+
 def _rank(pool: Pool, request: BenchmarkRequest) -> tuple[bool, ...]:
     online = [node for node in pool.nodes.all() if node.is_online and request.node.lower() in ("", node.name)]
     return (
         bool(online),
+        pool.backend != Pool.Backend.AGENTS,
         pool.has_gpus != (request.device == "cpu"),
         pool.has_simulated_gpus == (request.device == "gpu"),
     )

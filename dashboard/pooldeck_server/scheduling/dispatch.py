@@ -39,7 +39,7 @@ def dispatch(now: datetime) -> None:
             # The rest of the plan counts on this start.
             if not _place(job_id, seats, now) or time.monotonic() > deadline:
                 break
-        _record_waits(taken, plan, reasons, now)
+        _record_waits(taken, plan, reasons, pool.trouble or pool.report.get("note", ""), now)
         if plan.others_wait:
             _charge_cycle_jobs(pool)
 
@@ -47,7 +47,8 @@ def dispatch(now: datetime) -> None:
 def _pools_to_plan() -> set[int]:
     draining = Node.objects.filter(cordon=Node.Cordon.DRAINING, removed_at=None).values("pool_id")
     to_move = Q(stage=Job.Stage.PLACED, mode=INTERRUPTIBLE, pool__in=draining)
-    return set(Job.objects.filter(Q(stage=Job.Stage.QUEUED) | to_move).values_list("pool_id", flat=True).distinct())
+    jobs = Job.objects.filter(Q(stage=Job.Stage.QUEUED) | to_move).exclude(pool__backend__in=Pool.ENGINES)
+    return set(jobs.values_list("pool_id", flat=True).distinct())
 
 
 def _interrupt(interruptions: dict[int, Interruption], now: datetime) -> None:
@@ -70,6 +71,8 @@ def _place(job_id: int, seats: tuple[Seat, ...], now: datetime) -> bool:
         use = uses.get(seat.node)
         if use is None or not use.node.is_online or (use.node.cordon and not job.only_node_id):
             return False
+        if use.node.cordon_reason == Node.SCALING_IN:
+            return False
         gpus = [slot.gpu for slot in use.slots if slot.gpu.index in seat.gpus and slot.state in ("free", "cordoned")]
         if len(gpus) < job.gpus or not use.has_room(job.millicpus, job.memory_bytes):
             return False
@@ -78,12 +81,13 @@ def _place(job_id: int, seats: tuple[Seat, ...], now: datetime) -> bool:
     return True
 
 
-def _record_waits(taken: Snapshot, plan: Plan, reasons: dict[int, str], now: datetime) -> None:
+def _record_waits(taken: Snapshot, plan: Plan, reasons: dict[int, str], note: str, now: datetime) -> None:
+    """`note` says how the pool's growth is going."""
     new_reasons = defaultdict(list)
     for job in taken.jobs:
         if (waiting := plan.waits.get(job.id)) and job.id in reasons:
-            if waiting.reason != reasons[job.id]:
-                new_reasons[waiting.reason].append(job.id)
+            if (reason := f"{waiting.reason} {note}".strip()) != reasons[job.id]:
+                new_reasons[reason].append(job.id)
             if waiting.holds and job.holding_since is None:
                 Job.objects.filter(pk=job.id).update(holding_since=now)
     for reason, job_ids in new_reasons.items():

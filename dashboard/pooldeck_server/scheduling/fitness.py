@@ -38,7 +38,7 @@ class Software:
             setattr(job, name, value)
 
     def on(self, pool: Pool) -> "Software":
-        if not (self.image and pool.runs_images_on_host) or self.image_role == Job.ImageRole.TO_BAKE:
+        if pool.is_engine or not (self.image and pool.runs_images_on_host) or self.image_role == Job.ImageRole.TO_BAKE:
             return self
         return replace(
             self, lock=None if self.lock and self.lock.is_image else self.lock, image_role=Job.ImageRole.IGNORED
@@ -63,6 +63,8 @@ def target_of(pool: Pool, with_gpus: bool) -> Target | None:
     pythons = [node.python for node in pool.nodes.all() if node.platform == platform and numbers(node.python)]
     least = (min(values, key=numbers, default="") for values in ([one.glibc for one in shapes], cudas, pythons))
     glibc, cuda, python = least
+    if any(shape.origin != NodeShape.Origin.AGENT for shape in shapes):
+        glibc = min(filter(None, [glibc, targets.USUAL.glibc]), key=numbers)
     return Target(platform, glibc, cuda, torch_builds.dotted(numbers(python)))
 
 
@@ -75,17 +77,18 @@ def _machine(shape: NodeShape) -> checks.Machine:
 
 
 def _objection(software: Software, shape: NodeShape) -> str:
-    """Apart from its GPUs."""
-    if software.in_container and not shape.container_engine:
+    """Apart from its GPUs. What only an agent could tell is taken on trust."""
+    is_known = shape.origin == NodeShape.Origin.AGENT
+    if is_known and software.in_container and not shape.container_engine:
         return (
             "It names an image, and no node that could take it has podman or Docker. Install one and restart the "
             'agent, or have an admin turn on "Run image tasks on the host" in the pool\'s settings.'
         )
-    if software.image_role == Job.ImageRole.TO_BAKE and not shape.image_builder:
+    if is_known and software.image_role == Job.ImageRole.TO_BAKE and not shape.image_builder:
         return "No node has buildah or Docker, to bake an image with. Install one and restart the agent."
     if software.lock and not software.lock.is_image:
         made_for = software.lock.made_for
-        is_too_new = numbers(made_for.glibc) > numbers(shape.glibc) and not software.in_container
+        is_too_new = is_known and numbers(made_for.glibc) > numbers(shape.glibc) and not software.in_container
         if made_for.platform != shape.platform or is_too_new:
             have = targets.describe(Target(shape.platform, shape.glibc))
             return f"It is locked for {targets.describe(made_for)}, and the nodes have {have}. Lock it for this pool."

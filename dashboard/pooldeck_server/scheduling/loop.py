@@ -2,7 +2,7 @@
 
 import threading
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db import connection
 from django.utils import timezone
@@ -11,6 +11,7 @@ from pooldeck_server import live, metrics
 from pooldeck_server.backends import flows, liveness
 from pooldeck_server.database import is_shared, log_failure
 from pooldeck_server.scheduling.dispatch import dispatch
+from pooldeck_server.scheduling.keepers import Keepers
 from pooldeck_server.servers import membership
 
 TICK_SECONDS = 1.0
@@ -26,17 +27,20 @@ class Scheduler:
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
         self._listening_since = self._last_tick = self._last_round = timezone.now()
+        self._keepers = Keepers(self._listening_since_by_now)
 
     def start(self) -> None:
         liveness.forget_connections()
         for topic in (live.RUNS, live.POOLS, live.GAP):
             live.subscribe(topic, lambda _: self._wake.set())
+            live.subscribe(topic, lambda _: self._keepers.wake())
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
         self._thread.join()
+        self._keepers.stop()
 
     def _run(self) -> None:
         while not self._stopping:
@@ -53,10 +57,11 @@ class Scheduler:
             time.sleep(min(TICK_SECONDS, max(0.0, time.thread_time() - started_seconds - BRIEF_SECONDS)))
             self._wake.wait(TICK_SECONDS)
 
+    def _listening_since_by_now(self) -> datetime:
+        return now if (now := timezone.now()) - self._last_tick > DEAF_AFTER else self._listening_since
+
     def _tick(self) -> None:
-        now = timezone.now()
-        if now - self._last_tick > DEAF_AFTER:
-            self._listening_since = now
+        self._listening_since, now = self._listening_since_by_now(), timezone.now()
         # A busy flow wakes this many times a second, and these go by the clock.
         if not self._last_round <= now < self._last_round + ROUND:
             if is_shared():
@@ -64,6 +69,8 @@ class Scheduler:
             liveness.mark_silent_nodes(now, self._listening_since)
             liveness.give_up_on_silent_nodes(now, self._listening_since)
             liveness.mark_silent_scripts(now, self._listening_since)
+            liveness.give_up_on_silent_runners(now, self._listening_since)
+            self._keepers.update()
             flows.tidy(now, self._listening_since)
             self._last_round = now
         self._last_tick = now

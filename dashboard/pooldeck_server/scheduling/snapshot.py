@@ -17,7 +17,7 @@ from pooldeck_server.scheduling.policy.model import GpuState, JobState, Need, No
 
 # For so long after an exit, memory that a GPU still shows is taken to be that task's, and about to return.
 CLEARING = timedelta(seconds=10)
-_NOT_PERMITTED = "Its owner may no longer submit to this pool. An admin can open the pool again."
+NOT_PERMITTED = "Its owner may no longer submit to this pool. An admin can open the pool again."
 _NEED = ("gpus", "millicpus", "memory_bytes", "nodes", "gpu_type", "only_node__name", "only_gpu__index")
 _SOFTWARE = ("lock_id", "image", "image_role", "allows_incompatible")
 _STANDING = (
@@ -127,7 +127,7 @@ def _jobs(
             need = need._replace(barred=barred(bool(need.gpus), *(getattr(row, name) for name in _SOFTWARE)))
         is_paused, is_stopping = row.stop == Job.Stop.INTERRUPTED, row.stage == Job.Stage.STOPPING
         if row.run__owner_id not in permitted:
-            hindrance = _NOT_PERMITTED
+            hindrance = NOT_PERMITTED
         elif not row.is_sized:
             hindrance = "Waiting for enough nodes to join the pool."
         else:

@@ -23,6 +23,7 @@ from pooldeck_server.steps import selectors
 from pooldeck_server.steps.models import FlowRun, StepTask
 from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.selectors import code
+from pooldeck_server.vault import selectors as vault
 
 LONGEST_DELAY = timedelta(days=7)
 
@@ -54,6 +55,7 @@ def _as_command(request: steps.StepRequest, nodes: int) -> admission.CommandRequ
         gpu_type=request.gpu_type,
         cpus=request.cpus,
         memory_bytes=request.memory_bytes,
+        priority=request.priority,
         lock=request.lock,
         image=request.image,
         allow_incompatible=request.allow_incompatible,
@@ -82,7 +84,7 @@ def _route(caller: Caller, project: Project, request: steps.StepRequest, nodes: 
         fits, *rest = admission.suitability(pool, project, command, software)
         return fits, pool.backend == request.backend, pool.pk == default, *rest
 
-    name = request.pool or (request.hint if is_hinted else "")
+    name = request.pool or (request.hint if is_hinted else _pool_with_queue(caller, request))
     pool = admission.permitted_pool(caller, name) if name else max(admission.permitted_pools(caller), key=rank)
     need, warnings = _fit(caller, pool, project, command, software, is_chosen=not name)
     software, notices = software.on(pool), [f"Step {request.step}: {warning}" for warning in warnings]
@@ -93,6 +95,15 @@ def _route(caller: Caller, project: Project, request: steps.StepRequest, nodes: 
             f"Step {request.step} runs on the hosts of pool {pool.name}: its image {request.image} is ignored."
         )
     return Route(pool, need, software, notices)
+
+
+def _pool_with_queue(caller: Caller, request: steps.StepRequest) -> str:
+    """`@batch(queue=...)` names a queue of AWS, by its name or its ARN."""
+    for pool in Pool.objects.filter(backend=request.backend).order_by("pk") if request.hint else ():
+        own = pool.settings.get("queue", "")
+        if own.rpartition("/")[2] == request.hint.rpartition("/")[2] and pool.admits(caller.user):
+            return pool.name
+    return ""
 
 
 def _fit(
@@ -108,6 +119,7 @@ def _fit(
             "It asks for a GPU, and none of your pools has any. Add a GPU node under Compute > Pools.", "never_fits"
         )
     need, warnings = fitness.fit(pool, command.wish, software, f"set {steps.OVERRIDE_VARIABLE}=1")
+    admission.require_support(pool, command, need, software)
     if excess := admission.over_limit(pool, project, DEDICATED, need.total_gpus):
         raise Conflict(excess, "never_fits")
     if caller.task and _is_in_its_own_way(caller.task.run_id, pool, need):
@@ -143,6 +155,7 @@ def submit(caller: Caller, run: FlowRun, new: steps.StepJob, now: datetime) -> t
     if control.task.job and control.task.job.stage != Job.Stage.ENDED:
         raise Conflict("The task's last attempt has not ended yet.", "still_running")
     actions.require_room_in_queue(chosen.pool, 1)
+    vault.require_readable(run.run.project)
     _attach_code(run.run, new.code_sha256)
     workers = (
         steps.NewTask(control.step.name, name=steps.worker_id(str(control), rank)) for rank in range(1, new.nodes)

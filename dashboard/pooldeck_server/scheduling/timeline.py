@@ -57,6 +57,8 @@ def history(nodes: Sequence[Node], now: datetime, seconds: float) -> list[Holdin
 
 def forecast(pool: Pool, now: datetime, seconds: float, thinking_seconds: float) -> Forecast:
     """By the planner itself, on a simulated clock. Call inside one transaction."""
+    if pool.is_engine:
+        return Forecast([], {}, {}, seconds)
     simulation, zero = Simulation(snapshot.take(pool, now)), now.timestamp()
     running, deadline = len(simulation.stays), time.monotonic() + thinking_seconds
     # Nothing but an exit changes a pool of dedicated jobs, and no one knows when that comes.

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.conf import settings
 
-from pooldeck.protocol import environments, limits
+from pooldeck.protocol import engines, environments, limits
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Role
@@ -15,6 +15,7 @@ from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.errors import Forbidden, Refused
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
+from pooldeck_server.runs.task_tokens import EngineJob
 from pooldeck_server.sockets.base import read
 from pooldeck_server.storage.stores import StoreFailed
 
@@ -27,6 +28,8 @@ _DATASTORE_UPLOAD = re.compile(r"/metaflow/([^/]+)/files/.+")
 def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
     """Raises Refused, so that a sender who may not upload hears that, and not that the body is too large."""
     file_upload, datastore_upload = _FILE_UPLOAD.fullmatch(path), _DATASTORE_UPLOAD.fullmatch(path)
+    if path == f"/api/v1/{engines.ROUTE}" and isinstance(identify(authorization), EngineJob):
+        return 2 * limits.BATCH_BYTES
     if path == "/api/v1/locks/" and isinstance(identify(authorization), Caller):
         return environments.LOCK_BYTES
     if not (file_upload or datastore_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):

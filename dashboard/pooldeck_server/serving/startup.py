@@ -21,7 +21,7 @@ def migrate() -> None:
 
     # Not from the pool, which would hide why it cannot connect. Servers that start together migrate in turn.
     try:
-        turn = psycopg.connect(**connection.get_connection_params(), autocommit=True)  # type: ignore[attr-defined]
+        turn = psycopg.connect(**connection.get_connection_params(), autocommit=True)
     except psycopg.Error as error:
         cause = " ".join(str(error).split()[:60])
         raise PooldeckError(f"Cannot connect to PostgreSQL ({cause}). Check POOLDECK_DATABASE_URL.") from None

@@ -25,7 +25,7 @@ def hear(run: FlowRun, now: datetime, task: StepTask | None = None) -> None:
     """Any word shows that the run lives. Engines such as Argo send no heartbeat of the run's own."""
     speakers = [*([] if run.reports_exit else [run.leader_id]), *([task.pk] if task else [])]
     for attempt in (
-        open_attempts().filter(task__in=speakers, node=None, last_seen_at__lt=now - _FRESH) if speakers else ()
+        open_attempts().filter(task__in=speakers, task__job=None, last_seen_at__lt=now - _FRESH) if speakers else ()
     ):
         Attempt.objects.filter(pk=attempt.pk).update(last_seen_at=now, silent=False)
         if attempt.silent:
@@ -33,7 +33,7 @@ def hear(run: FlowRun, now: datetime, task: StepTask | None = None) -> None:
 
 
 def start_attempt(run: FlowRun, task: StepTask, now: datetime) -> None:
-    for earlier in open_attempts().filter(task=task.pk, node=None):
+    for earlier in open_attempts().filter(task=task.pk, task__job=None):
         reports.ended(earlier, Ended("vanished", message="The attempt ended without a word, and was tried again."), now)
     if not run.reports_exit and Task.objects.filter(pk=run.leader_id, latest_attempt__end_reason=GAVE_UP).exists():
         FlowRun.objects.filter(pk=run.pk).update(is_tidied=False)
@@ -47,7 +47,7 @@ def end_attempt(run: FlowRun, task: StepTask, is_ok: bool, now: datetime) -> Non
     closing = (
         [task.pk, run.leader_id] if is_ok and not run.reports_exit and task.step.name == run.end_step else [task.pk]
     )
-    for attempt in open_attempts().filter(task__in=closing, node=None).order_by("-pk"):
+    for attempt in open_attempts().filter(task__in=closing, task__job=None).order_by("-pk"):
         attempt.silent = False
         reports.ended(attempt, success if is_ok else failure, now)
 

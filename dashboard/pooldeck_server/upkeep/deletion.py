@@ -36,7 +36,7 @@ def _is_at_rest(run: Run) -> bool:
         return run.is_final or run.state == State.LOST
     if run.kind == Run.Kind.METAFLOW:
         return (run.is_final or run.state == State.LOST) and not run.jobs.exclude(stage=Job.Stage.ENDED).exists()
-    return run.is_final and not selectors.open_attempts().filter(run=run).exclude(node=None).exists()
+    return run.is_final and not selectors.open_attempts().filter(run=run).exclude(task__job=None).exists()
 
 
 def delete(run_ids: Sequence[int], now: datetime) -> int:

@@ -130,7 +130,7 @@ class Card:
         # The first readings come after a second; for a step outside a pool, after two.
         if self.attempt is None or (self.task.is_final and (self.attempt.duration_seconds or 0) < 1):
             return []
-        if self.step_task and not self.attempt.node_id:
+        if self.step_task and not self.task.job_id:
             is_brief = self.task.is_final and (self.attempt.duration_seconds or 0) < 2.5
             # Nobody watches an attempt that has no host.
             if is_brief or not self.attempt.host:

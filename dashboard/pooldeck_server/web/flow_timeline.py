@@ -20,7 +20,7 @@ TICKS = 4
 _COLUMNS = (
     *("task_id", "task__name", "task__step_task__step__name", "task__step_task__label", "task__step_task__is_clone"),
     *("task__created_at", "number", "started_at", "ended_at", "end_reason", "exit_code", "silent", "last_seen_at"),
-    *("node_id", "node__silent", "node__last_seen_at"),
+    *("task__job_id", "node__silent", "node__last_seen_at"),
 )
 
 
@@ -81,7 +81,7 @@ def _lane(step: str, rows: list[Any], link: str, zero: datetime, span: float, no
     free: list[int] = []
     placed = []
     # Only a first attempt on a pool is known to have waited since its task was made.
-    waits = [(row.task__created_at if row.node_id and row.number == 1 else row.started_at, row) for row in rows]
+    waits = [(row.task__created_at if row.task__job_id and row.number == 1 else row.started_at, row) for row in rows]
     for since, row in sorted(waits, key=lambda pair: pair[0]):
         start, end = percent(since), percent(_end(row, now))
         while busy and busy[0][0] <= start:

@@ -7,9 +7,9 @@ from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, MAX_DIM, MA
 from pooldeck.protocol.jobs import HIGHEST_PRIORITY
 from pooldeck.protocol.names import NAME_CHARS
 from pooldeck_server.accounts.caller import Caller
-from pooldeck_server.accounts.models import UNIX_ACCOUNT, Project, Role, User
+from pooldeck_server.accounts.models import UNIX_ACCOUNT, Project, Role
 from pooldeck_server.accounts.selectors import projects
-from pooldeck_server.pools.models import Node, Pool
+from pooldeck_server.pools.models import Pool
 
 
 class NameForm(forms.Form):
@@ -33,85 +33,6 @@ class BenchmarkForm(forms.Form):
         names = [project.name for project in projects(caller) if caller.has_role(project.pk, Role.MEMBER)]
         self.fields["project"].choices = [(name, name) for name in names]  # type: ignore[attr-defined]
         self.has_project = bool(names)
-
-
-def _setting(name: str, label: str, help_text: str, required: bool = True) -> forms.IntegerField:
-    low, high = Pool.RANGES[name]
-    widget = forms.NumberInput({} if required else {"placeholder": "No limit"})
-    return forms.IntegerField(
-        label=label, min_value=low, max_value=high, help_text=help_text, required=required, widget=widget
-    )
-
-
-class PoolForm(forms.Form):
-    access = forms.ChoiceField(label="Who may submit", choices=Pool.Access.choices)
-    submitters = forms.ModelMultipleChoiceField(
-        User.objects.filter(is_active=True, is_superuser=False).order_by("username"),
-        label="Listed users",
-        required=False,
-        widget=forms.CheckboxSelectMultiple,
-    )
-    period_seconds = _setting(
-        "period_seconds", "Period, in seconds", "Interruptible jobs that do not all fit each get a turn in it."
-    )
-    cycle_seconds = _setting("cycle_seconds", "A cycle job's time, in seconds", "From the start of its process.")
-    cycle_share_percent = _setting(
-        "cycle_share_percent",
-        "Cycle jobs' share, in percent",
-        "The most of a period in which they keep others waiting.",
-    )
-    dedicated_gpus = _setting(
-        "dedicated_gpus", "GPUs for dedicated jobs", "The most that they may hold together.", required=False
-    )
-    grace_seconds = _setting(
-        "grace_seconds", "Grace period, in seconds", "How long a task that is stopped has between SIGTERM and SIGKILL."
-    )
-    lease_seconds = _setting(
-        "lease_seconds", "Lease, in seconds", "How long a task that has retries left runs on without the server."
-    )
-    runs_images_on_host = forms.BooleanField(
-        label="Run image tasks on the host",
-        help_text="A task that names an image then runs without it. Otherwise it needs a node with podman or Docker.",
-        required=False,
-    )
-    registry = forms.CharField(
-        label="Registry for baked images",
-        help_text="For --environment=fast-bakery. Without one, each node builds the environment.",
-        required=False,
-        widget=forms.TextInput({"placeholder": "registry.example.com/team"}),
-    )
-    base_image = forms.CharField(label="Base image", help_text="Baked images are made from it.", required=False)
-
-    def __init__(self, pool: Pool, data: Any) -> None:
-        initial = {
-            name: getattr(pool, name)
-            for name in ("access", "runs_images_on_host", "registry", "base_image", *Pool.RANGES)
-        }
-        initial["submitters"] = pool.submitters.all()
-        super().__init__(data, initial=initial | {f"quota_{one.project_id}": one.gpus for one in pool.quotas.all()})
-        self._projects = {f"quota_{project.pk}": project for project in Project.objects.order_by("name")}
-        for name, project in self._projects.items():
-            self.fields[name] = _setting("dedicated_gpus", project.name, "", required=False)
-
-    def groups(self) -> dict[str, list[forms.BoundField]]:
-        names = {
-            "Access": ["access", "submitters"],
-            "Sharing": ["period_seconds", "cycle_seconds", "cycle_share_percent", "dedicated_gpus"],
-            "Stopping": ["grace_seconds", "lease_seconds"],
-            "Images": ["registry", "base_image", "runs_images_on_host"],
-            "GPU quota of each project": list(self._projects),
-        }
-        return {title: [self[name] for name in group] for title, group in names.items()}
-
-    def clean(self) -> dict[str, Any]:
-        values = self.cleaned_data
-        quotas = {project: values.pop(name, None) for name, project in self._projects.items()}
-        return values | {"quotas": quotas}
-
-
-class CordonForm(forms.Form):
-    cordon = forms.ChoiceField(choices=Node.Cordon.choices, required=False)
-    reason = forms.CharField(max_length=Node.REASON_CHARS, required=False)
 
 
 class PriorityForm(forms.Form):
@@ -154,6 +75,15 @@ class NewUserForm(UserRightsForm):
         empty_label="None",
     )
     role = forms.ChoiceField(choices=Role.choices, initial=Role.MEMBER)
+
+
+class SecretForm(forms.Form):
+    name = forms.CharField(
+        widget=forms.TextInput({"placeholder": "HF_TOKEN", "autocomplete": "off", "spellcheck": "false"})
+    )
+    value = forms.CharField(
+        strip=False, widget=forms.Textarea({"rows": 2, "autocomplete": "off", "spellcheck": "false"})
+    )
 
 
 class MemberForm(forms.Form):

@@ -59,6 +59,8 @@ urlpatterns = [
     path("compute/pools/<pool>/", compute.pool_page, name="pool"),
     path("compute/pools/<pool>/benchmark/", compute.benchmark, name="benchmark"),
     path("compute/pools/<pool>/settings/", pool_admin.pool_settings, name="pool-settings"),
+    path("compute/pools/<pool>/delete/", pool_admin.delete_pool, name="delete-pool"),
+    path("compute/pools/<pool>/shapes/", pool_admin.declare_shape, name="declare-shape"),
     path("compute/pools/<pool>/add-node/", pool_admin.add_node, name="add-node"),
     path(
         "compute/pools/<pool>/join-tokens/<int:token>/revoke/", pool_admin.revoke_join_token, name="revoke-join-token"
@@ -81,6 +83,8 @@ urlpatterns = [
     path("settings/projects/<project>/", settings.project_page, name="project"),
     path("settings/projects/<project>/remove-member/", settings.remove_member, name="remove-member"),
     path("settings/projects/<project>/default-pool/", settings.default_pool, name="default-pool"),
+    path("settings/projects/<project>/secrets/", settings.set_secret, name="set-secret"),
+    path("settings/projects/<project>/secrets/delete/", settings.delete_secret, name="delete-secret"),
     path("settings/storage/", storage.storage_page, name="storage"),
     path("settings/users/", settings.user_list, name="users"),
     path("settings/users/<int:user>/", settings.user_page, name="user"),

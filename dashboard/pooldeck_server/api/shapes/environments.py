@@ -103,6 +103,7 @@ class TargetSerializer(serializers.Serializer):
     pool = serializers.CharField()
     target = serializers.DictField(child=serializers.CharField())
     is_assumed = serializers.BooleanField(help_text="The pool has had no node yet.")
+    is_in_image = serializers.BooleanField(help_text="All its tasks run in images, so a lock needs its own Python.")
 
 
 class NewImage(Input):

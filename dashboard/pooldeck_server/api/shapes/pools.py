@@ -3,9 +3,11 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from pooldeck.protocol.jobs import MOST_GPUS
+from pooldeck.protocol.jobs import MOST_GPUS, MOST_NODES
+from pooldeck.protocol.limits import GPUS_PER_NODE
 from pooldeck_server.api.authentication import caller_of
-from pooldeck_server.api.base import Input
+from pooldeck_server.api.base import Input, one_of
+from pooldeck_server.pools import backend_settings, support
 from pooldeck_server.pools.actions import JOIN_TOKEN_HOURS, LONGEST_JOIN_TOKEN_HOURS
 from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool, PoolEvent
 from pooldeck_server.runs import capacity
@@ -21,15 +23,38 @@ class AmountSerializer(serializers.Serializer):
 class CapacitySerializer(serializers.Serializer):
     """Of the nodes that are online. A GPU in outside use is neither used nor free."""
 
-    total = AmountSerializer()
-    used = AmountSerializer()
-    free = AmountSerializer()
+    total = AmountSerializer(allow_null=True, help_text="Null on AWS Batch, which starts machines on demand.")
+    used = AmountSerializer(help_text="By Pooldeck's tasks.")
+    free = AmountSerializer(allow_null=True, help_text="Null on an engine, which others use too.")
 
 
 class NodeShapeSerializer(serializers.ModelSerializer):
     class Meta:
         model = NodeShape
-        exclude = ["id", "pool"]
+        exclude = ["pool"]
+
+
+class SupportSerializer(serializers.Serializer):
+    modes = serializers.ListField(child=serializers.CharField())
+    gangs = serializers.BooleanField()
+    priorities = serializers.BooleanField()
+    gpu_types = serializers.BooleanField(help_text="Whether a job can be steered to one of several.")
+    baking = serializers.BooleanField()
+
+
+class FindingSerializer(serializers.Serializer):
+    check = serializers.CharField()
+    is_ok = serializers.BooleanField()
+    detail = serializers.CharField()
+
+
+class ConnectionTestSerializer(serializers.Serializer):
+    is_ok = serializers.BooleanField()
+    findings = FindingSerializer(many=True)
+
+
+class UserDataSerializer(serializers.Serializer):
+    user_data = serializers.CharField(help_text="It holds a new join token, shown only this once.")
 
 
 class GpuSerializer(serializers.ModelSerializer):
@@ -62,7 +87,10 @@ class PoolSerializer(serializers.ModelSerializer):
     has_gpus = serializers.BooleanField(help_text="Real GPUs only. It stays true while the nodes are away.")
     has_simulated_gpus = serializers.BooleanField()
     may_submit = serializers.SerializerMethodField(help_text="Whether the caller may.")
-    node_count = serializers.IntegerField(source="nodes.count")
+    node_count = serializers.SerializerMethodField()
+    supports = serializers.SerializerMethodField()
+    settings = serializers.SerializerMethodField(help_text="Of its back end. Null for all but admins.")
+    trouble = serializers.CharField(help_text="Why the pool is degraded; empty if it is not.")
     nodes_online = serializers.SerializerMethodField()
     queued_jobs = serializers.SerializerMethodField()
     capacity = serializers.SerializerMethodField()
@@ -73,7 +101,7 @@ class PoolSerializer(serializers.ModelSerializer):
         model = Pool
         fields = [
             *("name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
-            *("runs_images_on_host", "registry", "base_image"),
+            *("runs_images_on_host", "registry", "base_image", "supports", "settings", "trouble", "trouble_since"),
             *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
         ]
 
@@ -85,14 +113,24 @@ class PoolSerializer(serializers.ModelSerializer):
         return {quota.project.name: quota.gpus for quota in pool.quotas.all() if caller.role_in(quota.project_id)}
 
     def get_nodes_online(self, pool: Pool) -> int:
-        return sum(node.is_online for node in pool.nodes.all())
+        return sum(pool.node_states)
+
+    def get_node_count(self, pool: Pool) -> int:
+        return len(pool.node_states)
+
+    @extend_schema_field(SupportSerializer)
+    def get_supports(self, pool: Pool) -> dict[str, Any]:
+        return SupportSerializer(support.of(pool)).data
+
+    def get_settings(self, pool: Pool) -> dict[str, Any] | None:
+        return backend_settings.of(pool) if caller_of(self.context["request"]).is_admin else None
 
     def get_queued_jobs(self, pool: Pool) -> int:
         return queued_jobs().filter(pool=pool).count()
 
     @extend_schema_field(CapacitySerializer)
     def get_capacity(self, pool: Pool) -> dict[str, Any]:
-        return CapacitySerializer(capacity.summed(capacity.of_nodes(pool.nodes.all()))).data
+        return CapacitySerializer(capacity.of_pool(pool)).data
 
 
 class PoolEventSerializer(serializers.ModelSerializer):
@@ -100,10 +138,27 @@ class PoolEventSerializer(serializers.ModelSerializer):
 
     class Meta:
         model = PoolEvent
-        fields = ["at", "level", "node", "message"]
+        fields = ["at", "level", "node", "message", "is_scaling"]
+
+
+class NewPool(Input):
+    name = serializers.CharField()
+    backend = serializers.ChoiceField(
+        Pool.Backend.values, required=False, error_messages=one_of(tuple(Pool.Backend.values))
+    )
+    settings = serializers.DictField(required=False, help_text="Of its back end.")
+
+
+class NewShape(Input):
+    gpus = serializers.IntegerField(default=0, min_value=0, max_value=GPUS_PER_NODE)
+    gpu_model = serializers.CharField(required=False, allow_blank=True, max_length=100)
+    cpus = serializers.IntegerField(min_value=1, max_value=NodeShape.MOST_CPUS)
+    memory_bytes = serializers.IntegerField(min_value=1, max_value=NodeShape.MOST_MEMORY_BYTES)
+    most_nodes = serializers.IntegerField(default=1, min_value=1, max_value=MOST_NODES)
 
 
 class PoolChange(Input):
+    settings = serializers.DictField(required=False, help_text="Of its back end. Null brings back a default.")
     access = serializers.ChoiceField(Pool.Access.choices, required=False)
     runs_images_on_host = serializers.BooleanField(required=False)
     registry = serializers.CharField(required=False, allow_blank=True, help_text="For baked images.")

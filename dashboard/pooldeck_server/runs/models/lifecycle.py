@@ -202,6 +202,12 @@ class Job(models.Model):
     delay_reason = models.TextField(blank=True)
     retries_used = models.PositiveIntegerField(default=0)
 
+    # While an engine has it, or is being given it. Each attempt is a new job there.
+    engine_job = models.UUIDField(null=True, unique=True)
+    engine_reference = models.TextField(blank=True)
+    # How often its engine has taken its machines back.
+    interruptions = models.PositiveIntegerField(default=0)
+
     # Of its latest attempt. The times are the pool's as they were at its start, which its supervisors keep.
     attempt_number = models.PositiveIntegerField(default=0)
     last_nodes = models.JSONField(default=list)
@@ -224,6 +230,10 @@ class Job(models.Model):
     @property
     def cpus(self) -> float:
         return self.millicpus / 1000
+
+    @property
+    def engine_key(self) -> str:
+        return self.engine_job.hex if self.engine_job else ""
 
     @property
     def total_gpus(self) -> int:
@@ -284,7 +294,11 @@ class Attempt(models.Model):
     is_prepared = models.BooleanField(default=False)
     probe = models.JSONField(null=True)
 
-    # A script outside any pool has no node to tell these.
+    # On an engine: the runner that has claimed it, and whether that has sent all but the reason for its end.
+    runner_digest = models.CharField(max_length=64, blank=True, editable=False)
+    is_delivered = models.BooleanField(default=False)
+
+    # On an engine, and outside any pool, there is no node to tell these.
     host = models.TextField(blank=True)
     host_gpus = models.JSONField(default=list)
     last_seen_at = models.DateTimeField(null=True)
@@ -319,6 +333,10 @@ class Attempt(models.Model):
     def origin(self) -> datetime:
         """The moment from which its records' times count."""
         return self.started_at or self.assigned_at
+
+    @property
+    def place(self) -> str:
+        return self.node.name if self.node else self.host
 
     @property
     def has_succeeded(self) -> bool:

@@ -1,6 +1,7 @@
 """Pools and nodes, as everyone sees them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from django.db.models import Count, Q, QuerySet, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
@@ -21,6 +22,7 @@ from pooldeck_server.web.forms import BenchmarkForm
 from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted
 
 EVENTS = 30
+MACHINES = 200
 NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
 
 
@@ -28,17 +30,25 @@ NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
 class PoolPanel:
     pool: Pool
     uses: list[capacity.NodeUse]
-    capacity: capacity.Capacity
+    capacity: capacity.Capacity | capacity.EngineCapacity
     queued_count: int
     benchmark_form: BenchmarkForm | None
 
     @property
     def online_count(self) -> int:
-        return sum(use.node.is_online for use in self.uses)
+        return sum(self.pool.node_states)
 
     @property
     def latest_events(self) -> QuerySet[PoolEvent]:
-        return self.pool.events.all()[:3]
+        return self.pool.events.all()[: 3 if self.pool.backend == Pool.Backend.AGENTS else 6]
+
+    @property
+    def machines(self) -> list[dict[str, Any]]:
+        return self.pool.report.get("machines", [])[:MACHINES]
+
+    @property
+    def cards(self) -> list[str]:
+        return sorted({shape.gpu_model for shape in self.pool.shapes.all() if shape.gpus})
 
 
 def _benchmark_form(caller: Caller, pool: Pool) -> BenchmarkForm | None:
@@ -48,8 +58,15 @@ def _benchmark_form(caller: Caller, pool: Pool) -> BenchmarkForm | None:
 
 def _panel(caller: Caller, pool: Pool) -> PoolPanel:
     uses = capacity.of_nodes(pool.nodes.all())
-    form = _benchmark_form(caller, pool) if any(use.node.is_online for use in uses) else None
-    return PoolPanel(pool, uses, capacity.summed(uses), queued_jobs().filter(pool=pool).count(), form)
+    can_run = pool.backend != Pool.Backend.AGENTS or any(pool.node_states)
+    form = _benchmark_form(caller, pool) if can_run else None
+    return PoolPanel(
+        pool,
+        uses,
+        capacity.of_pool(pool) if pool.is_engine else capacity.summed(uses),
+        queued_jobs().filter(pool=pool).count(),
+        form,
+    )
 
 
 def _own_project_ids(caller: Caller) -> set[int]:
@@ -71,7 +88,9 @@ def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
         "pool": found,
         "panel": _panel(caller, found),
         "quotas": [quota for quota in found.quotas.all() if caller.role_in(quota.project_id)],
-        "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by("pk"),
+        "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by(
+            "gpus", "cpus", "pk"
+        ),
         "page": page_of(request, found.events.all(), EVENTS),
     }
     return render(request, "compute/pool.html", context)

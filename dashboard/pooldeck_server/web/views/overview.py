@@ -6,6 +6,7 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from pooldeck_server.pools import selectors as pools
+from pooldeck_server.pools.models import Pool
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import WAITING_STATES, State
@@ -21,7 +22,10 @@ def overview(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     own_runs, running = runs.runs(caller), runs.tasks(caller).filter(state=State.RUNNING, is_leader=False)
     recently_failed = Q(state=State.FAILED, ended_at__gte=timezone.now() - FAILURES_SHOWN_FOR)
-    nodes = list(pools.nodes())
+    nodes, remote = list(pools.nodes()), list(Pool.objects.exclude(backend=Pool.Backend.AGENTS))
+    own = capacity.summed(capacity.of_nodes(nodes))
+    shares = [own, *(capacity.of_pool(pool) for pool in remote if pool.is_engine)]
+    machines = [machine for pool in remote for machine in pool.report.get("machines", ())]
     context = {
         "cards": cards(caller, running[:CARDS]),
         "running_count": running.count(),
@@ -30,9 +34,12 @@ def overview(request: HttpRequest) -> HttpResponse:
         "troubled_runs": own_runs.filter(recently_failed | Q(state=State.LOST))[:ROWS],
         "troubled_nodes": [node for node in nodes if node.silent or node.gpu_error or node.has_skewed_clock][:ROWS],
         "recent_runs": own_runs[:ROWS],
-        "nodes": nodes,
-        "online_count": sum(node.is_online for node in nodes),
-        "capacity": capacity.summed(capacity.of_nodes(nodes)),
+        "degraded_pools": [pool for pool in remote if pool.trouble],
+        "node_count": len(nodes) + len(machines),
+        "online_count": sum(node.is_online for node in nodes) + sum(machine["is_ready"] for machine in machines),
+        "used": sum((share.used for share in shares), capacity.Amount()),
+        # Of AWS Batch, only the machines that our tasks are on.
+        "total": sum((share.total or share.used for share in shares), capacity.Amount()),
         "simulated_count": sum(gpu.simulated for node in nodes if node.is_online for gpu in node.present_gpus),
     }
     return render(request, "overview.html", context)

@@ -1,7 +1,6 @@
 """What admins do on the Compute pages."""
 
 import os
-import shlex
 import socket
 from dataclasses import dataclass
 from functools import partial
@@ -14,11 +13,11 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from pooldeck.client.config import is_loopback
-from pooldeck_server.backends import liveness
-from pooldeck_server.pools import actions, selectors
-from pooldeck_server.pools.models import JoinToken
-from pooldeck_server.web.forms import CordonForm, NameForm, PoolForm
+from pooldeck_server.backends import connection_test, liveness
+from pooldeck_server.pools import actions, joining, selectors, setup
+from pooldeck_server.pools.models import JoinToken, Pool
 from pooldeck_server.web.pages import caller_of, carried_out, cleaned, posted, server_address
+from pooldeck_server.web.pool_forms import CordonForm, NewPoolForm, PoolForm, ShapeForm
 
 
 @dataclass(frozen=True)
@@ -45,45 +44,65 @@ def _reach(request: HttpRequest) -> Reach:
     return Reach(f"{parts.scheme}://{socket.gethostname()}:{request.get_port()}", loopback_only=False, guessed=True)
 
 
-def _join_command(url: str, pool_name: str, secret: str, shell: str) -> str:
-    """The token travels in a variable and on stdin, never in an argument, and the subshell forgets it."""
-    return (
-        f"(export POOLDECK_URL={shlex.quote(url)} POOLDECK_POOL={pool_name} POOLDECK_TOKEN={secret}\n"
-        f' echo "Authorization: Bearer $POOLDECK_TOKEN" | curl -fsS -H @- "$POOLDECK_URL/api/v1/install/agent.sh" |\n'
-        f" {shell})"
-    )
-
-
 def new_pool(request: HttpRequest) -> HttpResponse:
-    caller = caller_of(request)
+    caller, backend = caller_of(request), request.GET.get("backend", "")
     caller.require_admin()
-    form = NameForm(posted(request))
-    if pool := carried_out(form, partial(actions.create_pool, caller)):
-        return redirect("add-node", pool.name)
-    return render(request, "form_page.html", {"title": "New pool", "form": form, "action": "Create pool"})
+    backend = backend if backend in Pool.Backend.values else Pool.Backend.AGENTS
+    form, findings = NewPoolForm(backend, "" if settings.PUBLIC_URL else _reach(request).url, posted(request)), []
+    if "test" in request.POST:
+        draft = carried_out(form, partial(setup.draft, caller, backend=backend))
+        findings = connection_test.run(caller, draft) if draft else []
+    elif pool := carried_out(form, partial(setup.create_pool, caller, backend=backend)):
+        return redirect("pool" if pool.is_engine else "add-node", pool.name)
+    context = {"form": form, "backend": backend, "backends": Pool.Backend.choices, "findings": findings}
+    return render(request, "compute/new_pool.html", context)
 
 
 def pool_settings(request: HttpRequest, pool: str) -> HttpResponse:
     caller, found = caller_of(request), selectors.pool_named(pool)
     caller.require_admin()
-    form = PoolForm(found, posted(request))
-    if carried_out(form, partial(actions.update_pool, caller, found)):
+    form, findings = PoolForm(found, posted(request)), []
+    if "test" in request.POST:
+        if form.is_valid():
+            found.settings = form.cleaned_data["settings"]
+            findings = connection_test.run(caller, found)
+    elif carried_out(form, partial(setup.change_pool, caller, found)):
         messages.success(request, f"Saved the settings of pool {found.name}.")
         return redirect("pool", found.name)
-    return render(request, "compute/pool_settings.html", {"pool": found, "form": form})
+    return render(request, "compute/pool_settings.html", {"pool": found, "form": form, "findings": findings})
+
+
+@require_POST
+def delete_pool(request: HttpRequest, pool: str) -> HttpResponse:
+    setup.delete_pool(caller_of(request), found := selectors.pool_named(pool))
+    messages.success(request, f"Deleted pool {found.name}.")
+    return redirect("pools")
+
+
+def declare_shape(request: HttpRequest, pool: str) -> HttpResponse:
+    caller, found = caller_of(request), selectors.pool_named(pool)
+    caller.require_admin()
+    form = ShapeForm(posted(request))
+    if carried_out(form, partial(setup.declare_shape, caller, found)):
+        return redirect("pool", found.name)
+    lead = "A kind of node that the pool can get, though it has none or fewer now. Jobs that fit it then wait for it."
+    context = {"title": f"Declare a node shape for {found.name}", "lead": lead, "form": form, "action": "Declare shape"}
+    return render(request, "form_page.html", context)
 
 
 def add_node(request: HttpRequest, pool: str) -> HttpResponse:
     caller, found = caller_of(request), selectors.pool_named(pool)
     caller.require_admin()
     reach = _reach(request)
-    secret = actions.create_join_token(caller, found)[1] if request.method == "POST" else ""
+    is_asked, has_group = request.method == "POST", found.backend == Pool.Backend.EC2
+    secret = actions.create_join_token(caller, found)[1] if is_asked and not has_group else ""
     context = {
         "pool": found,
         "secret": secret,
+        "user_data": joining.new_user_data(caller, found) if is_asked and has_group else "",
         "commands": {
-            "terminal": _join_command(reach.url, found.name, secret, "sh"),
-            "service": _join_command(reach.url, found.name, secret, "sudo -E sh -s -- --service"),
+            "terminal": joining.command(reach.url, found.name, secret, "sh"),
+            "service": joining.command(reach.url, found.name, secret, "sudo -E sh -s -- --service"),
         },
         "hours": actions.JOIN_TOKEN_HOURS,
         "reach": reach,

@@ -20,6 +20,8 @@ from pooldeck_server.accounts.links import sign_in_path
 from pooldeck_server.accounts.models import Project, Role, User
 from pooldeck_server.pools.actions import set_default_pool
 from pooldeck_server.pools.models import DefaultPool
+from pooldeck_server.vault import actions as vault_actions
+from pooldeck_server.vault import selectors as vault
 from pooldeck_server.web import forms
 from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted, server_address, server_origin
 
@@ -73,6 +75,13 @@ def project_page(request: HttpRequest, project: str) -> HttpResponse:
     if carried_out(form, partial(actions.set_role, caller, found)):
         messages.success(request, f"{form.cleaned_data['username']} now has the {form.cleaned_data['role']} role.")
         return redirect("project", found.name)
+    return _project_page(request, found, form, forms.SecretForm(auto_id="secret-%s"))
+
+
+def _project_page(
+    request: HttpRequest, found: Project, form: forms.MemberForm, secret_form: forms.SecretForm
+) -> HttpResponse:
+    caller = caller_of(request)
     default_pool = DefaultPool.objects.filter(project=found).values_list("pool__name", flat=True).first()
     context = {
         "project": found,
@@ -81,9 +90,29 @@ def project_page(request: HttpRequest, project: str) -> HttpResponse:
         "pool_form": forms.DefaultPoolForm(initial={"pool": default_pool}),
         "memberships": found.memberships.select_related("user").order_by("user__username"),
         "roles": Role.choices,
+        "secrets": vault.listed(caller, found) if caller.has_role(found.pk, Role.MEMBER) else None,
+        "secret_form": secret_form,
         "may_manage": caller.has_role(found.pk, Role.ADMIN),
     }
     return render(request, "settings/project.html", context)
+
+
+@require_POST
+def set_secret(request: HttpRequest, project: str) -> HttpResponse:
+    caller, form = caller_of(request), forms.SecretForm(request.POST, auto_id="secret-%s")
+    found = selectors.project_named(caller, project)
+    if secret := carried_out(form, partial(vault_actions.set_secret, caller, found)):
+        messages.success(request, f"Tasks that start from now on get {secret.name}.")
+        return redirect("project", found.name)
+    return _project_page(request, found, forms.MemberForm(), form)
+
+
+@require_POST
+def delete_secret(request: HttpRequest, project: str) -> HttpResponse:
+    caller, name = caller_of(request), request.POST.get("name", "")
+    vault_actions.delete_secret(caller, selectors.project_named(caller, project), name)
+    messages.success(request, f"Deleted {name}. Tasks that are running keep it.")
+    return redirect("project", project)
 
 
 @require_POST

@@ -1,0 +1,65 @@
+"""What a runner, inside a container of Kubernetes or AWS Batch, and the server say to each other."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import List, Optional, Sequence, Tuple
+
+from pooldeck.protocol.messages import Assignment, GpuInfo
+from pooldeck.protocol.records import Malformed, load, parse_object
+
+ROUTE = "runners/visits/"
+TOKEN_VARIABLE = "POOLDECK_RUNNER_TOKEN"
+# A folder with room, where the engine offers one.
+SCRATCH_VARIABLE = "POOLDECK_RUNNER_FOLDER"
+HOST_VARIABLE = "POOLDECK_RUNNER_HOST"
+ADDRESS_VARIABLE = "POOLDECK_RUNNER_ADDRESS"
+PATIENCE_VARIABLE = "POOLDECK_RUNNER_PATIENCE"
+# Another runner has that rank.
+TAKEN = "taken"
+MOST_BATCHES = 1000
+_LENGTH_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Visit:
+    """The first one claims the rank. Each is a heartbeat, and may bring batches."""
+
+    # Random, and never in the engine's records: who reads the token there cannot take over.
+    runner: str
+    rank: int
+    host: str = ""
+    address: str = ""
+    # The engine's own id of the job, where it chooses one.
+    reference: str = ""
+    gpus: List[GpuInfo] = field(default_factory=list)
+    wants_assignment: bool = False
+    is_prepared: bool = False
+    # The engine has stopped the task, and all its records are in. Only the engine can say why.
+    was_stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Orders:
+    # The last batch that is dealt with for good.
+    seq: int = 0
+    stop: bool = False
+    may_leave: bool = False
+    assignment: Optional[Assignment] = None
+
+
+def pack(visit: Visit, batches: Sequence[bytes]) -> bytes:
+    parts = [json.dumps(dataclasses.asdict(visit)).encode(), *batches]
+    return b"".join(len(part).to_bytes(_LENGTH_BYTES, "little") + part for part in parts)
+
+
+def unpack(body: bytes) -> Tuple[Visit, List[bytes]]:
+    parts: List[bytes] = []
+    end = 0
+    while end < len(body) or not parts:
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(body[end:start], "little")
+        if end > len(body) or len(parts) > MOST_BATCHES:
+            raise Malformed(f"it is cut short, or has more than {MOST_BATCHES} batches")
+        parts.append(body[start:end])
+    return load(Visit, parse_object(parts[0])), parts[1:]

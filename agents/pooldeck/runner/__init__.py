@@ -1,0 +1,1 @@
+"""Stands in for the agent inside an engine's container: it starts one supervisor, and posts its spool."""

@@ -1,0 +1,64 @@
+"""What an agent or a runner is told about an attempt."""
+
+from pooldeck.protocol.messages import SECRETS_VARIABLE, Assignment, Gang
+from pooldeck_server.backends import preparation
+from pooldeck_server.runs import task_tokens
+from pooldeck_server.runs.models import Attempt, AttemptState, Job
+from pooldeck_server.vault import selectors as vault
+
+RELATED = ("task__job__lock__environment", "run__project", "run__owner", "run__code")
+
+
+def _job_of(attempt: Attempt) -> Job:
+    assert attempt.task.job is not None
+    return attempt.task.job
+
+
+def should_stop(attempt: Attempt) -> bool:
+    return _job_of(attempt).stage == Job.Stage.STOPPING
+
+
+def of(attempt: Attempt) -> Assignment:
+    run, task, job = attempt.run, attempt.task, _job_of(attempt)
+    has_started = attempt.state != AttemptState.ASSIGNED
+    secrets = {} if has_started else vault.values(run.project_id)
+    env = {
+        "POOLDECK_TOKEN": task_tokens.issue(attempt),
+        "POOLDECK_PROJECT": run.project.name,
+        "POOLDECK_RUN_ID": str(run.uuid),
+        "POOLDECK_TASK_ID": str(task.uuid),
+        "POOLDECK_ATTEMPT_NUMBER": str(attempt.number),
+        # Or torchrun kills its workers 30 s after SIGTERM, whatever they are saving.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
+        **({SECRETS_VARIABLE: " ".join(secrets)} if secrets else {}),
+    }
+    gang, needs = None, preparation.needs_of(job, run)
+    if job.output_path or job.nodes > 1:
+        place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
+        # An engine starts its containers one by one.
+        may_lag = bool(needs or job.engine_job) and job.nodes > 1
+        waits = may_lag and not task.rank and not preparation.are_others_prepared(attempt)
+        gang = Gang(*place, job.output_path, job.needs_output, job.has_output, others_prepare=waits)
+        # RANK is the node's, until torchrun gives each of its workers their own.
+        numbers = {"RANK": task.rank, "NODE_RANK": task.rank, "NNODES": job.nodes, "N_PROC": job.gpus or 1}
+        env |= {name: str(number) for name, number in numbers.items()}
+    return Assignment(
+        attempt=str(attempt.uuid),
+        command=task.command,
+        env=env,
+        gpus=[gpu.uuid for gpu in attempt.gpus.all()],
+        code_sha256=run.code.sha256 if run.code else "",
+        unix_account=run.owner.unix_account,
+        grace_seconds=job.grace_seconds,
+        started=has_started,
+        stop=should_stop(attempt),
+        gang=gang,
+        start_in=job.start_in,
+        time_limit_seconds=job.time_limit_seconds,
+        lease_seconds=job.lease_seconds,
+        needs=needs,
+        millicpus=job.millicpus,
+        memory_bytes=job.memory_bytes,
+        gpu_count=attempt.gpu_count,
+        secrets=secrets,
+    )

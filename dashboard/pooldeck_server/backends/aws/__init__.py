@@ -1,0 +1,1 @@
+"""AWS Batch pools, and the Auto Scaling groups of agent pools."""

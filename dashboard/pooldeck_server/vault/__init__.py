@@ -1,0 +1,1 @@
+"""Secrets of a project, which its tasks get as variables."""

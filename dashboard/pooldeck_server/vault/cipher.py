@@ -1,0 +1,30 @@
+"""Encrypts with a key that follows from the server's secret key, which is never in the database."""
+
+import base64
+from typing import TYPE_CHECKING
+
+from django.utils.crypto import salted_hmac
+
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
+
+
+def _fernet() -> "Fernet":
+    # Here, so that a server without secrets does not hold it in memory.
+    from cryptography.fernet import Fernet
+
+    return Fernet(base64.urlsafe_b64encode(salted_hmac("pooldeck.vault", "", algorithm="sha256").digest()))
+
+
+def encrypt(value: str) -> str:
+    return _fernet().encrypt(value.encode()).decode()
+
+
+def decrypt(ciphertext: str) -> str | None:
+    """None if it was made under another key."""
+    from cryptography.fernet import InvalidToken
+
+    try:
+        return _fernet().decrypt(ciphertext).decode()
+    except InvalidToken:
+        return None

@@ -1,0 +1,31 @@
+from django.db.models import QuerySet
+
+from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.accounts.models import Project, Role
+from pooldeck_server.database import quick_filter
+from pooldeck_server.errors import Conflict
+from pooldeck_server.vault import cipher
+from pooldeck_server.vault.models import TaskSecret
+
+
+def listed(caller: Caller, project: Project) -> QuerySet[TaskSecret]:
+    caller.require_role(project, Role.MEMBER)
+    return project.secrets.select_related("updated_by").defer("ciphertext")
+
+
+def _decrypted(project_id: int) -> dict[str, str | None]:
+    return {secret.name: cipher.decrypt(secret.ciphertext) for secret in quick_filter(TaskSecret, project=project_id)}
+
+
+def values(project_id: int) -> dict[str, str]:
+    """Only for a task that is about to start."""
+    return {name: value for name, value in sorted(_decrypted(project_id).items()) if value is not None}
+
+
+def require_readable(project: Project) -> None:
+    if lost := sorted(name for name, value in _decrypted(project.pk).items() if value is None):
+        raise Conflict(
+            f"The server's secret key has changed since {', '.join(lost)} of project {project.name} was set. "
+            "Have an admin restore the key, or set or delete each secret.",
+            "secret_unreadable",
+        )
