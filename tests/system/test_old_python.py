@@ -16,8 +16,14 @@ from pooldeck.supervisor.launch import Launch
 from pooldeck_server.pools.wheel import SDK_FILE_NAME
 from tests.support.driver import FakeDriver, card
 
-TASK_SIDE = ("protocol", "client", "sdk", "outbox", "courier", "supervisor", "gpus", "benchmark")
-NOT_IMPORTABLE_ALONE = ("supervisor.__main__", "courier.__main__", "gpus.__main__", "benchmark.workload")
+TASK_SIDE = ("protocol", "client", "sdk", "outbox", "courier", "supervisor", "runner", "gpus", "benchmark")
+NOT_IMPORTABLE_ALONE = (
+    "runner.bootstrap",
+    "supervisor.__main__",
+    "courier.__main__",
+    "gpus.__main__",
+    "benchmark.workload",
+)
 PACKAGE = Path(pooldeck.__file__).parent
 
 

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import sys
+import ssl
 import threading
 import time
 from typing import Any, Callable, TypeVar
@@ -71,6 +72,8 @@ class Link:
         self._session.headers["Authorization"] = f"Bearer {settings.current.token}"
         # A company's proxy cannot reach this machine's loopback.
         self._session.trust_env = not is_loopback(urlsplit(self.url).hostname or "")
+        # requests would trust only its own list; the rest of Pooldeck goes by SSL_CERT_FILE, or the system's.
+        self._session.verify = ssl.get_default_verify_paths().cafile or True
         # Or an entry in ~/.netrc would replace the token.
         self._session.auth = lambda request: request
         self._lock = threading.RLock()

@@ -120,12 +120,12 @@ class Runner:
 
     def _spawn(self, launch: Launch) -> None:
         self._folder.grant_lease(self._heard_at + self._lease_seconds)
-        paths = [self._root / "lib", self._root / "nvml"]
+        paths = filter(None, [str(self._root / "lib"), str(self._root / "nvml"), os.environ.get("PYTHONPATH")])
         with self._folder.supervisor_log.open("wb") as log:
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-m", "pooldeck.supervisor", str(self._folder.path)],
                 cwd=self._folder.path,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -198,5 +198,5 @@ def _own_gpus() -> list[GpuInfo]:
 
 
 def main(root: str) -> None:
-    sys.path.append(str(Path(root, "nvml")))
+    sys.path.insert(1, str(Path(root, "nvml")))
     sys.exit(Runner(Path(root)).run())

@@ -1,7 +1,7 @@
 """A project's secrets. No route gives a value back."""
 
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import mixins, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -10,6 +10,8 @@ from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.api.base import CallerViewSet, Input
 from pooldeck_server.vault import actions, selectors
 from pooldeck_server.vault.models import TaskSecret
+
+_SECRET = OpenApiParameter("secret", str, OpenApiParameter.PATH, description="The name of its variable.")
 
 
 class SecretSerializer(serializers.ModelSerializer):
@@ -31,7 +33,7 @@ class SecretViewSet(mixins.ListModelMixin, CallerViewSet):
     def get_queryset(self) -> QuerySet[TaskSecret]:
         return selectors.listed(self.caller, project_named(self.caller, self.kwargs["name"])).order_by("-pk")
 
-    @extend_schema(request=NewSecret)
+    @extend_schema(request=NewSecret, parameters=[_SECRET])
     def update(self, request: Request, name: str, secret: str) -> Response:
         """Every task of the project that starts from now on gets it as a variable."""
         stored = actions.set_secret(
@@ -39,6 +41,7 @@ class SecretViewSet(mixins.ListModelMixin, CallerViewSet):
         )
         return Response(self.get_serializer(stored).data)
 
+    @extend_schema(parameters=[_SECRET])
     def destroy(self, request: Request, name: str, secret: str) -> Response:
         actions.delete_secret(self.caller, project_named(self.caller, name), secret)
         return Response(status=204)

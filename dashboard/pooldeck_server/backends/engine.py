@@ -1,4 +1,4 @@
-"""What Pooldeck asks of an engine that places and scales by itself. tests/engines/contract.py holds each to it."""
+"""What Pooldeck asks of an engine that places and scales by itself. tests/support/contract.py holds each to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

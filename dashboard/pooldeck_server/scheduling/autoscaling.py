@@ -1,7 +1,7 @@
 """One round with a pool's Auto Scaling group: grow for the jobs that wait, and end the nodes that idle."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
@@ -191,6 +191,10 @@ def _need(pool: Pool, shape: NodeShape, room: int, now: datetime) -> growth.Grow
         return growth.Growth()
     with consistent_read():
         taken = snapshot.take(pool, now)
+    # One that was drained and is still there may be opened again.
+    leaving = set(pool.nodes.filter(cordon_reason=Node.SCALING_IN).values_list("name", flat=True))
+    nodes = [node._replace(cordoned=False, draining=False) if node.name in leaving else node for node in taken.nodes]
+    taken = replace(taken, nodes=nodes)
     gpus = tuple(GpuState(index, shape.gpu_model, shape.gpu_memory_bytes) for index in range(shape.gpus))
     return growth.needed(taken, NodeState("", gpus, shape.cpus * 1000, shape.memory_bytes), max(0, room))
 

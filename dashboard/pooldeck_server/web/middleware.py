@@ -1,7 +1,9 @@
 import time
 from collections.abc import Callable
+from typing import Any
 
 from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
 
 from pooldeck.errors import PooldeckError
 from pooldeck_server import database, metrics
@@ -31,5 +33,17 @@ class PageMiddleware:
         response.setdefault("Cache-Control", "no-store")
         return response
 
+    def process_view(self, request: HttpRequest, *_: Any) -> HttpResponse | None:
+        """Django hands the errors of other middleware to no one, and signing in needs the database too."""
+        try:
+            bool(request.user)
+        except database.OUTAGES as error:
+            return self.process_exception(request, error)
+        return None
+
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        if isinstance(error, database.OUTAGES):
+            database.log_failure("A page failed", error)
+            # Our own error page would ask the database who is signed in.
+            return HttpResponse(render_to_string("500.html", {"is_outage": True}), status=503)
         return error_page(request, status_of(error), str(error)) if isinstance(error, PooldeckError) else None

@@ -84,6 +84,7 @@ class NodeSerializer(serializers.ModelSerializer):
 
 
 class PoolSerializer(serializers.ModelSerializer):
+    id = serializers.UUIDField(source="uuid", help_text="It marks the pool's jobs in its engine.")
     has_gpus = serializers.BooleanField(help_text="Real GPUs only. It stays true while the nodes are away.")
     has_simulated_gpus = serializers.BooleanField()
     may_submit = serializers.SerializerMethodField(help_text="Whether the caller may.")
@@ -100,7 +101,7 @@ class PoolSerializer(serializers.ModelSerializer):
     class Meta:
         model = Pool
         fields = [
-            *("name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
+            *("id", "name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
             *("runs_images_on_host", "registry", "base_image", "supports", "settings", "trouble", "trouble_since"),
             *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
         ]

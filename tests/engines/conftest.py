@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from tests.support.browsing import browser, visit  # noqa: F401
+from tests.support.kubernetes import Kubernetes
+from tests.support.site import Site
+
+
+@pytest.fixture(scope="session")
+def kubernetes(tmp_path_factory):
+    if not os.environ.get("IN_BOX"):
+        pytest.skip("run it with scripts/test --engines")
+    keeper = Site(tmp_path_factory.mktemp("kubernetes"))
+    try:
+        yield Kubernetes(keeper)
+    finally:
+        keeper.close()

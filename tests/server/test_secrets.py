@@ -1,0 +1,72 @@
+import pytest
+
+from pooldeck_server.vault.models import TaskSecret
+from tests.support.cluster import api_of, api_with, browser_of
+
+ROUTE = "/api/v1/projects/default/secrets/"
+
+
+def put(api, name="HF_TOKEN", value="open-sesame"):
+    return api.put(f"{ROUTE}{name}/", {"value": value})
+
+
+def test_a_secret_is_encrypted_never_given_back_and_sent_only_to_its_projects_starting_tasks(cluster):
+    cluster.add_node()
+    other = cluster.add_user("ada", other="member")
+    assert "sesame" not in put(cluster.api).content.decode()
+    run, others = cluster.submit(), cluster.submit(by=other, project="other")
+    cluster.tick()
+    assert (run.assignment.secrets, others.assignment.secrets) == ({"HF_TOKEN": "open-sesame"}, {})
+    run.start()
+    assert run.assignment.secrets == {}
+    page = browser_of(cluster.admin).get("/settings/projects/default/").text
+    assert "HF_TOKEN" in page
+    assert "sesame" not in page + str(cluster.get("projects/default/secrets/")) + str(TaskSecret.objects.values()[0])
+    assert put(api_with(run.assignment.env["POOLDECK_TOKEN"])).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("role", "statuses"), [("viewer", [403, 403, 403]), ("member", [200, 403, 403]), ("admin", [200, 200, 204])]
+)
+def test_who_may_list_set_and_delete(cluster, role, statuses):
+    api = api_of(cluster.add_user("ada", default=role))
+    assert [one.status_code for one in (api.get(ROUTE), put(api), api.delete(f"{ROUTE}HF_TOKEN/"))] == statuses
+
+
+def test_a_value_is_taken_as_it_was_meant(cluster):
+    cluster.add_node()
+    put(cluster.api, "TOKEN", "\ufeffopen-sesame\r\n")
+    browser_of(cluster.admin).post(
+        "/settings/projects/default/secrets/", {"name": " KEY ", "value": "first line\r\nsecond line"}
+    )
+    run = cluster.submit()
+    cluster.tick()
+    assert run.assignment.secrets == {"TOKEN": "open-sesame", "KEY": "first line\nsecond line\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("a-b", "open-sesame", "like a variable"),
+        ("PATH", "open-sesame", "itself"),
+        ("A", "abc", "at least 6"),
+        ("A", 40_000 * "x", "up to 32"),
+    ],
+    ids=range(4),
+)
+def test_what_cannot_be_a_secret_is_refused(cluster, name, value, words):
+    assert words in put(cluster.api, name, value).json()["detail"]
+
+
+def test_a_projects_secrets_have_a_limit_in_all(cluster):
+    assert [put(cluster.api, f"A{number}", 32_000 * "x").status_code for number in range(9)] == [*8 * [200], 409]
+
+
+def test_after_a_change_of_key_no_job_starts_without_its_secret_unawares(cluster, settings):
+    cluster.add_node()
+    put(cluster.api)
+    settings.SECRET_KEY = "another"
+    answer = cluster.api.post("/api/v1/jobs/", {"command": ["true"]}).json()
+    assert (answer["code"], "HF_TOKEN" in answer["detail"]) == ("secret_unreadable", True)
+    put(cluster.api)
+    assert cluster.api.post("/api/v1/jobs/", {"command": ["true"]}).status_code == 201

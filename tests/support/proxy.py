@@ -1,0 +1,36 @@
+"""nginx with the configuration that is shipped."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from tests.support.services import free_port, program
+
+SHIPPED = Path(__file__).parents[2] / "deploy" / "nginx.conf"
+
+
+def start_proxy(site, server_ports, port=None, with_tls=False):
+    """Return its port. With TLS, its certificate is the site's proxy.crt."""
+    folder, port, ports = site.folder, port or free_port(), iter(2 * server_ports)
+    listening = f"listen 127.0.0.1:{port}"
+    if with_tls:
+        names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
+        files = ["-keyout", folder / "proxy.key", "-out", folder / "proxy.crt"]
+        subprocess.run(
+            ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, *files],
+            check=True,
+            capture_output=True,
+        )
+        listening += f" ssl; ssl_certificate {folder}/proxy.crt; ssl_certificate_key {folder}/proxy.key"
+    shipped = re.sub(r"server-\d:8600", lambda _: f"127.0.0.1:{next(ports)}", SHIPPED.read_text()).replace(
+        "listen 80", listening
+    )
+    scratch = "".join(
+        f"{kind}_temp_path {folder}/{kind}; " for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    process = f"daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr notice; events {{}}"
+    (folder / "nginx.conf").write_text(f"{process} http {{ access_log off; {scratch}\n{shipped} }}")
+    site.wait_for_output(
+        site.spawn([program("nginx", "/usr/sbin"), "-e", "stderr", "-c", folder / "nginx.conf"]), "RLIMIT"
+    )
+    return port
