@@ -11,6 +11,11 @@ from tests.support.packages import Packages
 from tests.support.services import new_database
 from tests.support.site import Site
 
+LEFT_OUT = """\
+scripts/test --services      PostgreSQL, Redis, several servers and the TLS proxy
+scripts/test --engines       real Kubernetes
+scripts/test tests/long      AWS Batch, autoscaling, containers, trainers and slow faults
+scripts/test tests/install   clean installs"""
 # From `scripts/test --services`.
 POSTGRES, REDIS = os.environ.get("TEST_DATABASE_URL"), os.environ.get("TEST_REDIS_URL")
 
@@ -30,10 +35,13 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     skipped = terminalreporter.stats.get("skipped", [])
-    if skipped:
+    is_usual = config.args_source == config.ArgsSource.TESTPATHS
+    if skipped or is_usual:
         terminalreporter.section("not run")
+    if is_usual:
+        terminalreporter.line(LEFT_OUT)
     for report in skipped:
         terminalreporter.line(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}")
 

@@ -82,6 +82,19 @@ def test_it_is_measured_gets_sigterm_and_is_killed_after_the_grace_period(site):
     assert site.lines(run).count("asked to stop") == 1 and not containers(site)
 
 
+def test_secrets_reach_the_container_and_not_the_engines_own_variables(site):
+    secrets = {"CONTAINERS_CONF": "/no/such/file", "KEY": "first $(line)\nsecond 'line'"}
+    for name, value in secrets.items():
+        site.cli("secret", "set", name, stdin=value)
+    run = run_in(
+        site, site.base, 'echo "$CONTAINERS_CONF" ${#KEY}; env | busybox grep -c ^POOLDECK_SECRET_; echo "$KEY"'
+    )
+    site.wait_for(run, "completed")
+    for name in secrets:
+        site.cli("secret", "delete", name)
+    assert site.lines(run) == ["[secret] 28", "0", "[secret]", "[secret]", ""]
+
+
 def test_its_memory_is_limited(site):
     run = run_in(site, site.base, "x=x; while true; do x=$x$x; done", memory_bytes=64 * 2**20)
     assert site.wait_for(run, "failed")["cause"].startswith("Out of memory")

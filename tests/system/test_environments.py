@@ -4,12 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.conftest import closed_cleanly, prepared_site
 from tests.support.driver import FakeDriver, card
+from tests.support.packages import LOGIN
 from tests.support.site import wait_until
 
 CU121 = "--extra-index-url https://download.pytorch.org/whl/cu121"
@@ -146,3 +148,21 @@ def test_the_env_commands(site, tmp_path):
     built = json.loads(site.cli("env", "build", file, "--json", **alone).stdout)
     assert built["key"] == locked["key"] and subprocess.run([built["python"], "-c", "import torch"]).returncode == 0
     assert "Python 3." in site.cli("env", "build", file, "--pool", "lab").stdout
+
+
+def test_a_secret_opens_a_private_index_and_shows_in_no_log_or_record(site, submit, packages):
+    packages.wheel("inside", "1.0", index="private")
+    index = f"{packages.url.replace('//', f'//{LOGIN}@')}/private"
+    for name, value in (("PIP_EXTRA_INDEX_URL", index), ("WORD", "open-sesame")):
+        assert site.cli("secret", "set", name, stdin=f"{value}\r\n").returncode == 0
+    code = (
+        "import inside, os, pooldeck; word = os.environ['WORD']; pooldeck.init(params={'a': word}); raise OSError(word)"
+    )
+    run = site.wait_for(submit(f"--extra-index-url {index}\ninside", code), "failed")
+    assert site.cli("secret", "list").stdout.split() == ["PIP_EXTRA_INDEX_URL", "WORD"]
+    for name in ("PIP_EXTRA_INDEX_URL", "WORD"):
+        site.cli("secret", "delete", name)
+    assert (run["cause"], run["params"]) == ("OSError: [secret]", {"a": "[secret]"})
+    rank_file = Path(run["jobs"][0]["output_path"], "rank_0.txt").read_text()
+    shown = f"{run} {site.lines(run['id'])} {build_of(site, run['id'])} {rank_file}"
+    assert "sesame" not in shown and "s3cr" not in shown

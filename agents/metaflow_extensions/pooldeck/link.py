@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 import ssl
+import sys
 import threading
 import time
 from typing import Any, Callable, TypeVar
