@@ -7,6 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import lenet
 from tests.support.cable import Cable
 from tests.support.contract import SLEEP, Contract, Rig
 from tests.support.flows import UserFlow
@@ -289,3 +290,12 @@ def test_the_connection_test_passes_under_the_shipped_rights_and_names_those_tha
     account = "--as=system:serviceaccount:pooldeck:pooldeck"
     for question in ("get secrets", "create pods", "create jobs -n pooldeck", "list pods -n default"):
         assert rig.cluster.kubectl("auth", "can-i", *question.split(), account, check=False).strip() == "no"
+
+
+def test_the_estimators_quickstart_trains_on_two_pods(rig):
+    rig.use_trainer()
+    script = rig.site.start_script(lenet.SCRIPT, "k8s")
+    assert script.wait(350) == 0, rig.site.output(script)
+    run = rig.site.run(re.search(r"^run (\S+)", rig.site.output(script), re.MULTILINE)[1])
+    assert ([task["state"] for task in run["tasks"]], run["pool"]) == (2 * ["completed"], "far")
+    assert run["summary"]["val/Accuracy"]["last"] > 0.95

@@ -129,5 +129,5 @@ def test_lists_are_read_page_by_page_and_throttling_is_trouble(tmp_path):
         with pytest.raises(Trouble, match="throttling"):
             backend.capacity()
         server.shutdown()
-    with pytest.raises(Trouble, match="Cannot reach Kubernetes at .* Connection refused"):
+    with pytest.raises(Trouble, match=r"Cannot reach Kubernetes at .* Connection refused"):
         backend.capacity()

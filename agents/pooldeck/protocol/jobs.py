@@ -1,5 +1,7 @@
 """What a request for compute may say. docs/scheduling.md explains the modes."""
 
+import re
+
 CYCLE = "cycle"
 INTERRUPTIBLE = "interruptible"
 DEDICATED = "dedicated"
@@ -12,3 +14,11 @@ HIGHEST_PRIORITY = 100
 GPU_TYPE_CHARS = 100
 PATH_CHARS = 1000
 COMMAND_CHARS = 100_000
+
+# A task states this fact of a failure that another attempt would only repeat.
+NO_RETRY_FACT = "no_retry"
+# What gloo, NCCL and torchrun say on the ranks that a failing one has left behind.
+ECHO = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Dist(Network|Store)Error|RendezvousConnectionError|ncclRemoteError"
+    r"|remote process exited|collective operation timeout"
+)

@@ -33,10 +33,10 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def end_with_supervisor() -> None:
-    """In the task's first process: no one else would keep its lease. Linux only."""
+def end_with_parent(signal_number: int = signal.SIGTERM) -> None:
+    """Have the kernel signal this process when its parent has died. Linux only."""
     if _LINUX:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
 
 
 def send(processes: list[Process], signal_number: int) -> None:

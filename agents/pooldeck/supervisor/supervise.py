@@ -246,4 +246,5 @@ def _enter(launch: Launch, work_dir: str) -> None:
             accounts.become(launch.account)
         os.chdir(work_dir)
     if launch.has_lease:
-        processes.end_with_supervisor()
+        # No one else would keep its lease.
+        processes.end_with_parent()

@@ -3,14 +3,13 @@
 Call each function inside a transaction, with a job that was read in it.
 """
 
-import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db.models import QuerySet
 
 from pooldeck.protocol.batch import Started
-from pooldeck.protocol.jobs import CYCLE, PATH_CHARS
+from pooldeck.protocol.jobs import CYCLE, ECHO, NO_RETRY_FACT, PATH_CHARS
 from pooldeck.protocol.units import counted
 from pooldeck_server import live
 from pooldeck_server.pools import addresses
@@ -19,11 +18,6 @@ from pooldeck_server.runs import states
 from pooldeck_server.runs.models import Attempt, Job, Run
 
 WARNINGS = 50
-# What gloo, NCCL and torchrun say on the ranks that a failing one has left behind.
-_ECHO = re.compile(
-    r"Connection (closed|reset) by|Broken pipe|Dist(Network|Store)Error|RendezvousConnectionError|ncclRemoteError"
-    r"|remote process exited|collective operation timeout"
-)
 _CUT_OFF = "A node could not reach the server for the length of its lease, so it stopped the task."
 
 
@@ -115,20 +109,22 @@ def note_start(job: Job, attempt: Attempt, report: Started) -> None:
 
 
 def note_exit(job: Job, attempt: Attempt, now: datetime) -> None:
-    before = (job.stage, job.stop, job.culprit_id)
+    before = (job.stage, job.stop, job.culprit_id, job.retries)
+    if attempt.facts.get(NO_RETRY_FACT) and not attempt.has_succeeded:
+        job.retries = job.retries_used
     if job.stage == Job.Stage.PLACED:
         _react(job, attempt, now)
     elif job.stage == Job.Stage.STOPPING:
         _react_while_stopping(job, attempt)
     if not _open_ranks(job).exists():
         _conclude(job)
-    if before != (job.stage, job.stop, job.culprit_id):
+    if before != (job.stage, job.stop, job.culprit_id, job.retries):
         _announce(job, now)
 
 
 def could_blame(job: Job) -> bool:
     """Whether a lost node would be news: the job runs, or has failed only with the echo of some other failure."""
-    has_echo = job.stop == Job.Stop.FAILED and bool(_ECHO.search(job.stop_cause))
+    has_echo = job.stop == Job.Stop.FAILED and bool(ECHO.search(job.stop_cause))
     return job.stage == Job.Stage.PLACED or (job.stage == Job.Stage.STOPPING and has_echo)
 
 
@@ -187,9 +183,9 @@ def _undoes_stop(attempt: Attempt, job: Job) -> bool:
 
 
 def _explains_more(attempt: Attempt, job: Job) -> bool:
-    if not attempt.message or _ECHO.search(attempt.message) or attempt.pk == job.culprit_id:
+    if not attempt.message or ECHO.search(attempt.message) or attempt.pk == job.culprit_id:
         return False
-    if _ECHO.search(job.stop_cause):
+    if ECHO.search(job.stop_cause):
         return True
     # Its report was slower, but it failed first.
     blamed_at = job.culprit.ended_at if job.culprit else None

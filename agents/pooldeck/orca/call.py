@@ -1,0 +1,141 @@
+"""One call of an Estimator, as it travels to the workers, and the files that they answer with."""
+
+from __future__ import annotations
+
+import io
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pooldeck.errors import PooldeckError
+
+INPUT, RESULT, LATEST = "estimator/input.pt", "estimator/result.pt", "checkpoints/latest.pt"
+ERRORS = "estimator/error-"
+FOLDER_VARIABLE = "POOLDECK_ESTIMATOR_FOLDER"
+CHECKPOINT_FORMAT = 1
+_SEARCHED_DEPTH, _SEARCHED_PARTS = 6, 200
+
+
+def checkpoint_name(iteration: int) -> str:
+    return f"checkpoints/checkpoint-{iteration}.pt"
+
+
+@dataclass
+class Progress:
+    """How far training has come. With the weights and the optimiser's state, it is a checkpoint."""
+
+    # Each step's random numbers follow from it, the step and the worker.
+    seed: int | None = None
+    epoch: int = 0
+    iteration: int = 0
+    # Of the present epoch: the batches done, with the sum of their losses and samples.
+    position: int = 0
+    loss_sum: float = 0.0
+    samples: int = 0
+    # Of the generators that shuffle, as they were at its start; torch's own comes first.
+    random_states: list[Any] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Call:
+    """One pickle, so that model, optimiser and scheduler still share their parameters."""
+
+    verb: str
+    model: Any
+    data: Any
+    batch_size: int | None
+    config: dict[str, Any]
+    loss: Any = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    initialization_hook: Any = None
+    optimizer: Any = None
+    scheduler: Any = None
+    steps_scheduler_each_batch: bool = True
+    find_unused_parameters: bool = False
+    validation_data: Any = None
+    trigger: Any = None
+    last_epoch: int = 0
+    progress: Progress = field(default_factory=Progress)
+    cwd: str = field(default_factory=os.getcwd)
+
+
+def write(call: Call, path: Path) -> None:
+    import torch
+
+    pickler = _cloudpickle()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        torch.save(call, path, pickle_module=pickler, pickle_protocol=4)
+    except Exception as error:
+        if not (place := _unsendable(vars(call), "", 0)):
+            raise
+        advice = "Make it on the worker instead: in a creator function, or on its first use."
+        raise PooldeckError(f"{place.lstrip('.')} cannot be sent to the workers ({error}). {advice}") from None
+
+
+def _cloudpickle() -> Any:
+    try:
+        import cloudpickle
+    except ImportError:
+        raise PooldeckError("The Estimator needs cloudpickle. Run `pip install cloudpickle`.") from None
+    return cloudpickle
+
+
+class _Sink(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+def _unsendable(parts: dict[str, Any], path: str, depth: int) -> str:
+    """The path to the innermost part that cannot be pickled."""
+    for name, part in list(parts.items())[:_SEARCHED_PARTS]:
+        try:
+            _cloudpickle().dump(part, _Sink())
+        except Exception:
+            # A module keeps its children in there.
+            here = path if name == "_modules" else f"{path}.{name}"
+            if isinstance(part, (list, tuple)):
+                part = dict(enumerate(part))
+            inner = part if isinstance(part, dict) else getattr(part, "__dict__", {})
+            return (depth < _SEARCHED_DEPTH and _unsendable(inner, here, depth + 1)) or here
+    return ""
+
+
+def read_tensors(path: Path) -> Any:
+    """Only tensors and plain values, so that a file from a node can run no code here."""
+    import torch
+
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise PooldeckError(f"There is no file {path.absolute()}. Check its path.") from None
+    except Exception as error:
+        cause = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), type(error).__name__)
+        raise PooldeckError(f"{path} is not a state_dict of tensors and plain values ({cause[:200]}).") from None
+
+
+def write_tensors(content: Any, path: Path) -> None:
+    """It appears whole or not at all."""
+    import torch
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            torch.save(_plain(content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    """A learning rate from NumPy is no plain value to torch."""
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value

@@ -1,0 +1,220 @@
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+from pooldeck.errors import PooldeckError
+
+try:
+    import torch
+except ImportError:
+    raise PooldeckError(
+        "The Estimator needs torch. `pooldeck install-torch` installs one that suits this machine."
+    ) from None
+
+from pooldeck.client.config import current_sign_in
+from pooldeck.orca import call, checkpoints, context, local_job, parts, pool_job, results
+from pooldeck.orca import data as forms
+from pooldeck.orca.call import Call, Progress
+from pooldeck.orca.learn.trigger import EveryEpoch, SeveralIteration
+from pooldeck.orca.progress import Bar
+from pooldeck.orca.start import Start
+
+__all__ = ["Estimator"]
+
+
+class Estimator:
+    """Trains, evaluates and predicts wherever `init_orca_context` says. Make one with `from_torch`."""
+
+    def __init__(self, template: Call, workers_per_node: int | None, model_dir: Path | None) -> None:
+        self._template, self._workers_per_node, self._model_dir = template, workers_per_node, model_dir
+        self._progress = Progress()
+        # Of its latest call that has a run.
+        self.run_id: str | None = None
+
+    @classmethod
+    def from_torch(
+        cls,
+        model: Any,
+        optimizer: Any = None,
+        loss: Any = None,
+        metrics: Any = None,
+        *,
+        scheduler_creator: Callable[..., Any] | None = None,
+        scheduler_step_freq: str = "batch",
+        config: Mapping[str, Any] | None = None,
+        initialization_hook: Callable[[], Any] | None = None,
+        workers_per_node: int | None = None,
+        model_dir: str | os.PathLike[str] | None = None,
+        find_unused_parameters: bool = False,
+        **orca_options: Any,
+    ) -> Estimator:
+        """Each part is an instance or its creator: `model(config)`, `optimizer(model, config)`, `loss(config)`."""
+        parts.check_options(orca_options, scheduler_step_freq)
+        given = dict(config or {})
+        model = parts.model_of(model, given)
+        optimizer = parts.optimizer_of(optimizer, model, given)
+        template = Call("", model, None, None, given, parts.loss_of(loss, given), parts.metrics_of(metrics))
+        template.initialization_hook, template.find_unused_parameters = initialization_hook, find_unused_parameters
+        template.optimizer, template.steps_scheduler_each_batch = optimizer, scheduler_step_freq == "batch"
+        template.scheduler = scheduler_creator and forms.created(scheduler_creator, optimizer, given)
+        workers = (
+            None if workers_per_node is None else context.whole_number("workers_per_node", workers_per_node, 1, 256)
+        )
+        return cls(template, workers, None if model_dir is None else Path(model_dir).expanduser().absolute())
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """For each epoch so far: its loss, and its validation's scores."""
+        return self._progress.history
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        validation_data: Any = None,
+        checkpoint_trigger: Any = None,
+    ) -> Estimator:
+        """Train for so many more epochs. Afterwards the model and the optimiser that were given hold the result."""
+        own = self._template
+        if own.optimizer is None or own.loss is None:
+            raise PooldeckError("fit needs an optimizer and a loss. Give both to from_torch.")
+        if checkpoint_trigger is not None and not isinstance(checkpoint_trigger, (EveryEpoch, SeveralIteration)):
+            raise PooldeckError("checkpoint_trigger is EveryEpoch() or SeveralIteration(n), with its brackets.")
+        made = self._call("fit", data, batch_size, (feature_cols, label_cols))
+        if validation_data is not None:
+            size = None if isinstance(validation_data, torch.utils.data.DataLoader) else batch_size
+            made.validation_data = self._loader(
+                validation_data, "validation data", "evaluate", size, (feature_cols, label_cols)
+            )
+        state = torch.get_rng_state()
+        # Not drawn from that generator, which is to shuffle as it would in a plain loop.
+        seed = self._progress.seed or int.from_bytes(hashlib.sha256(bytes(state.tolist())).digest()[:6], "little")
+        states = self._progress.random_states if self._progress.position else [state]
+        made.progress = dataclasses.replace(self._progress, seed=seed, random_states=states)
+        made.last_epoch = self._progress.epoch + context.whole_number("epochs", epochs, 1, 10**9)
+        made.trigger = checkpoint_trigger
+        self._restore(self._run(made, call.LATEST))
+        checkpoints.set_random_states(self._progress.random_states, made.data)
+        return self
+
+    def evaluate(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        validation_metrics: Any = None,
+    ) -> dict[str, Any]:
+        """By each metric's name, and "loss". Each sample counts once."""
+        made = self._call("evaluate", data, batch_size, (feature_cols, label_cols))
+        made.metrics = made.metrics if validation_metrics is None else parts.metrics_of(validation_metrics)
+        if not made.metrics and made.loss is None:
+            raise PooldeckError("evaluate needs metrics or a loss. Give them to from_torch.")
+        return results.Scores(self._run(made, call.RESULT))
+
+    def predict(self, data: Any, batch_size: int | None = None, feature_cols: Any = None) -> Any:
+        """The model's outputs, in the data's order, as a tensor on the CPU; or a tuple or dict of them."""
+        made = self._call("predict", data, batch_size, (feature_cols, None))
+        made.loss, made.metrics = None, {}
+        return self._run(made, call.RESULT)
+
+    def get_model(self) -> torch.nn.Module:
+        return self._template.model
+
+    def save(self, model_path: str | os.PathLike[str]) -> str:
+        """Write the model's state_dict, and the optimiser's beside it, in a file that ends in `_optim`."""
+        return checkpoints.save(self._template, Path(model_path).expanduser())
+
+    def load(self, model_path: str | os.PathLike[str]) -> Estimator:
+        """Read what `save` has written, or any file of a state_dict."""
+        checkpoints.load(self._template, Path(model_path).expanduser())
+        return self
+
+    def load_orca_checkpoint(
+        self, path: str | os.PathLike[str] | int, version: int | None = None, prefix: str | None = None
+    ) -> Estimator:
+        """From a `model_dir`, a file, or a run's number or id. `version` is an iteration; by default, the last."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._restore(call.read_tensors(checkpoints.find(str(path), version, prefix, Path(folder))))
+        checkpoints.set_random_states(self._progress.random_states, None)
+        return self
+
+    def shutdown(self) -> None:
+        """Workers live only during a call, so there are none to end."""
+
+    def _restore(self, checkpoint: Any) -> None:
+        self._progress = checkpoints.restore(self._template, checkpoint)
+
+    def _call(self, verb: str, data: Any, batch_size: int | None, columns: tuple[Any, Any]) -> Call:
+        size = None if batch_size is None else context.whole_number("batch_size", batch_size, 1, 10**9)
+        made = dataclasses.replace(self._template, verb=verb, batch_size=size, cwd=str(Path.cwd()))
+        made.data = self._loader(data, "data", verb, size, columns)
+        if verb != "fit":
+            made.optimizer = made.scheduler = None
+        return made
+
+    def _loader(self, data: Any, what: str, verb: str, batch_size: int | None, columns: tuple[Any, Any]) -> Any:
+        """A creator is left for the workers."""
+        if forms.is_creator(data):
+            return data
+        if batch_size and isinstance(data, torch.utils.data.DataLoader):
+            raise PooldeckError("A DataLoader has its own batch size. Leave out batch_size.")
+        dtype = parts.dtype_of(self._template.model)
+        data = forms.from_columns(data, *columns)
+        loader = forms.as_loader(data, batch_size, dtype, has_labels=verb != "predict", shuffles=verb == "fit")
+        forms.check(loader, what, context.current().nodes * self._workers()[0], verb == "fit")
+        return loader
+
+    def _workers(self) -> tuple[int, bool]:
+        """How many each node has, and whether they use GPUs."""
+        where = context.current()
+        is_on_gpu = not where.pool and any(one.is_cuda for one in self._template.model.parameters())
+        gpus = int(is_on_gpu) if where.gpus is None else where.gpus
+        if gpus and self._workers_per_node not in (None, gpus):
+            raise PooldeckError(f"Each of a node's {gpus} GPUs gets one worker. Leave out workers_per_node.")
+        return gpus or self._workers_per_node or 1, bool(gpus) and not where.has_simulated_gpus
+
+    def _run(self, made: Call, wanted: str) -> Any:
+        where, (workers, uses_gpus), name = context.current(), self._workers(), type(made.model).__name__
+        is_tracked = made.verb == "fit" and not where.pool and bool(current_sign_in().url)
+        with tempfile.TemporaryDirectory(prefix="pooldeck-estimator-") as scratch, contextlib.closing(
+            Bar(made.progress.epoch, made.last_epoch)
+        ) as bar:
+            folder = Path(scratch)
+            call.write(made, folder / call.INPUT)
+            versions = (platform.python_version(), str(torch.__version__))
+            threads = max(1, where.cores // workers) if where.cores else 0
+            start = Start(
+                str(uuid.uuid4()),
+                *versions,
+                workers,
+                uses_gpus,
+                threads,
+                (folder / call.INPUT).stat().st_size,
+                name * is_tracked,
+            )
+            self.run_id = start.run if where.pool or is_tracked else self.run_id
+            with checkpoints.kept_in(
+                self._model_dir if made.verb == "fit" else None, folder, start.run if where.pool else ""
+            ):
+                if where.pool:
+                    pool_job.run(
+                        start, where, folder, bar, name if made.verb == "fit" else f"{name} {made.verb}", wanted
+                    )
+                else:
+                    local_job.run(start, where, folder, bar)
+                if reports := [json.loads(path.read_text()) for path in folder.glob(f"{call.ERRORS}*.json")]:
+                    raise results.exception_of(min(reports, key=lambda report: report["time"]))
+                return call.read_tensors(folder / wanted)

@@ -1,0 +1,91 @@
+"""Checks what `from_torch` is given, and calls the functions that stand for its parts."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Mapping
+
+import torch
+
+from pooldeck.errors import PooldeckError
+from pooldeck.orca.data import created, positional_counts
+
+# They choose among Orca's engines, or what those print.
+_IGNORED = ("backend", "use_tqdm", "sync_stats", "log_level", "log_to_driver")
+
+
+def check_options(options: dict[str, Any], scheduler_step_freq: str) -> None:
+    if unknown := [name for name in options if name not in _IGNORED]:
+        raise PooldeckError(f"from_torch has no option {unknown[0]!r}. See help(Estimator.from_torch).")
+    if options:
+        warnings.warn(f"Pooldeck always trains with torch.distributed, and ignores {', '.join(options)}.", stacklevel=3)
+    if scheduler_step_freq not in ("batch", "epoch"):
+        raise PooldeckError(f"scheduler_step_freq is 'batch' or 'epoch', not {scheduler_step_freq!r}.")
+
+
+def _is_factory(part: Any) -> bool:
+    return callable(part) and not isinstance(part, torch.nn.Module)
+
+
+def model_of(model: Any, config: dict[str, Any]) -> torch.nn.Module:
+    if isinstance(model, type):
+        model = model(*[config][: positional_counts(model)[0]])
+    elif _is_factory(model):
+        model = created(model, config)
+    if not isinstance(model, torch.nn.Module):
+        raise PooldeckError(
+            f"model is a torch.nn.Module, or a function that makes one; this is a {type(model).__name__}."
+        )
+    return model
+
+
+def optimizer_of(optimizer: Any, model: torch.nn.Module, config: dict[str, Any]) -> Any:
+    if optimizer is None:
+        return None
+    if _is_factory(optimizer) and not isinstance(optimizer, type):
+        optimizer = created(optimizer, model, config)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise PooldeckError("optimizer is a torch optimiser, or a function of (model, config) that makes one.")
+    own = set(map(id, model.parameters()))
+    if not all(id(one) in own for group in optimizer.param_groups for one in group["params"]):
+        raise PooldeckError("The optimizer has parameters that are not this model's, so they would not be trained.")
+    return optimizer
+
+
+def loss_of(loss: Any, config: dict[str, Any]) -> Any:
+    if isinstance(loss, type):
+        return loss()
+    # A loss itself takes an output and a target.
+    if _is_factory(loss) and positional_counts(loss)[1] < 2:
+        loss = created(loss, config)
+    if loss is not None and not callable(loss):
+        raise PooldeckError(
+            "loss is a torch loss, a function of (output, target), or a function of (config) that makes one."
+        )
+    if getattr(loss, "reduction", "") == "none":
+        raise PooldeckError("The loss must give one number. Use reduction='mean' or 'sum'.")
+    return loss
+
+
+def metrics_of(given: Any) -> dict[str, Any]:
+    """By name."""
+    listed = list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+    named: list[tuple[str, Any]] = []
+    for one in listed:
+        # torchmetrics' collection is no Mapping.
+        is_group = isinstance(one, (Mapping, torch.nn.ModuleDict))
+        named += one.items() if is_group else [(getattr(one, "__name__", type(one).__name__), one)]
+    for name, metric in named:
+        if isinstance(metric, type) or not (callable(metric) or hasattr(metric, "scores")):
+            raise PooldeckError(
+                f"{metric!r} is no metric. Give an instance, such as Accuracy(), or a function of (output, target)."
+            )
+        if name == "loss" or sum(name == other for other, _ in named) > 1:
+            raise PooldeckError(
+                f"Two results would be named {name!r}. Give the metrics as a dict, by names of your own."
+            )
+    return dict(named)
+
+
+def dtype_of(model: torch.nn.Module) -> torch.dtype:
+    return next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.get_default_dtype())

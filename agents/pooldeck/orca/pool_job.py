@@ -1,0 +1,151 @@
+"""Runs a call as a job on a pool."""
+
+from __future__ import annotations
+
+import contextlib
+import site
+import sys
+import sysconfig
+import time
+import zipfile
+from pathlib import Path
+from typing import Any, Iterator
+
+from pooldeck.client.api import Api, run_path
+from pooldeck.client.config import current_sign_in
+from pooldeck.errors import PooldeckError
+from pooldeck.orca import call
+from pooldeck.orca.context import Context
+from pooldeck.orca.progress import Bar
+from pooldeck.orca.run_files import RunFiles, patiently, sha256_of
+from pooldeck.orca.start import Start
+from pooldeck.protocol.messages import TASK_PYTHON
+
+POLL_SECONDS = 0.4
+_FINAL_STATES = ("completed", "failed", "cancelled")
+# Nodes have their own.
+_NOT_SENT = ("__main__", "__mp_main__", "pooldeck", "pooldeck_server", "metaflow_extensions", "torch", "sitecustomize")
+
+
+def run(start: Start, context: Context, folder: Path, bar: Bar, flow: str, wanted: str) -> None:
+    """Afterwards the folder holds the file `wanted`, or the workers' errors."""
+    api, files = Api(current_sign_in()), RunFiles(start.run)
+    request = _request(api, start, context, folder)
+    try:
+        shown = api.post("jobs/", flow=flow, **request)
+        bar.say(f"Run {shown['number']} on pool {shown['pool']}: {shown['url']}")
+        files.send(call.INPUT, folder)
+        shown = _Follower(api, bar).follow(shown)
+        errors = [one["name"] for one in files.listed() if one["name"].startswith(call.ERRORS)]
+        if shown["state"] != "completed" and not errors:
+            raise PooldeckError(f"Run {shown['number']} {_fate(shown)} See {shown['url']}")
+        for name in [wanted] if shown["state"] == "completed" else errors:
+            if not files.fetch(name, folder):
+                raise PooldeckError(f"The workers' result did not reach the server. See {shown['url']}")
+    except BaseException:
+        with contextlib.suppress(PooldeckError):
+            if api.post(f"{run_path(start.run)}cancel/")["state"] != "failed":
+                bar.say("The job is cancelled.")
+        raise
+    finally:
+        # They may hold the whole data set. A task's token may not delete, and leaves them to retention.
+        with contextlib.suppress(PooldeckError):
+            for name in (call.INPUT, call.RESULT):
+                files.delete(name)
+
+
+def _fate(shown: dict[str, Any]) -> str:
+    return f"failed. {shown['cause']}" if shown["state"] == "failed" else "was cancelled."
+
+
+def _request(api: Api, start: Start, context: Context, folder: Path) -> dict[str, Any]:
+    size = {"pool": context.pool, "gpus": (context.gpus or 0) * context.nodes, "cpus": context.cores}
+    software: dict[str, Any] = {"image": context.image}
+    if context.env:
+        try:
+            from pooldeck.cli.environments import for_job
+        except ImportError:
+            raise PooldeckError("env= needs all of Pooldeck here, not the SDK alone. Use container_image=.") from None
+        software = for_job(api, context.project, context.env, context.image, False, **size)
+    return {
+        "id": start.run,
+        "command": [TASK_PYTHON, *start.arguments()],
+        "project": context.project,
+        "code_sha256": _send_modules(api, context.project, folder / "modules.zip"),
+        "nodes": context.nodes,
+        "memory_bytes": context.memory_bytes,
+        **size,
+        **software,
+        "mode": context.mode,
+        "retries": context.retries,
+    }
+
+
+def _send_modules(api: Api, project: str, path: Path) -> str:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, source in sorted(dict(_own_modules()).items()):
+            archive.writestr(zipfile.ZipInfo(name), source.read_bytes())
+    sha256 = sha256_of(path)
+    with path.open("rb") as file:
+        api.upload(f"projects/{project}/code/{sha256}/", file, path.stat().st_size)
+    return sha256
+
+
+def _own_modules() -> Iterator[tuple[str, Path]]:
+    """The user's that are loaded, to which the pickle refers by name; and cloudpickle, which reads it."""
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    installed = tuple(str(Path(folder).resolve()) for folder in folders)
+    files = {
+        name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if hasattr(module, "__dict__")
+    }
+    paths = {name: Path(file).resolve() for name, file in files.items() if isinstance(file, str)}
+    # Half of a compiled package would hide the node's whole one.
+    left_out = {*_NOT_SENT, *(name.partition(".")[0] for name, path in paths.items() if path.suffix != ".py")}
+    for name, path in paths.items():
+        top = name.partition(".")[0]
+        is_installed = str(path).startswith(installed) or "site-packages" in path.parts
+        if top not in left_out and (top == "cloudpickle" or not is_installed) and path.is_file():
+            yield name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py"), path
+
+
+class _Follower:
+    def __init__(self, api: Api, bar: Bar) -> None:
+        self._api, self._bar = api, bar
+        self._cursor, self._notice, self._warned = 0, "", 0
+
+    def follow(self, shown: dict[str, Any]) -> dict[str, Any]:
+        path = run_path(shown["id"])
+        while shown["state"] not in _FINAL_STATES:
+            time.sleep(POLL_SECONDS)
+            shown = self._get(path)
+            self._relay(path)
+            self._tell(
+                " ".join(filter(None, [shown["cause"], shown["waiting_reason"]]))
+                if shown["state"] not in _FINAL_STATES
+                else ""
+            )
+            # Its checkpoints are with the run, so what is said of its output path is beside the point.
+            for warning in shown["warnings"][self._warned :]:
+                if "output path" not in warning:
+                    self._bar.say(f"Warning: {warning}")
+            self._warned = len(shown["warnings"])
+            self._bar.show({name: figure["last"] for name, figure in shown["summary"].items()})
+        return shown
+
+    def _get(self, path: str, **query: Any) -> dict[str, Any]:
+        notice = f"No connection to {self._api.url}. The job carries on; trying again."
+        return patiently(lambda: self._api.get(path, **query), lambda: self._tell(notice))
+
+    def _tell(self, notice: str) -> None:
+        if notice and notice != self._notice:
+            self._bar.say(notice)
+        self._notice = notice
+
+    def _relay(self, path: str) -> None:
+        """Their stderr is mostly torchrun's, and stays in the run's log."""
+        page = {"more": True}
+        while page["more"]:
+            page = self._get(f"{path}logs/", after=self._cursor, stream="stdout")
+            self._cursor = page["cursor"]
+            for line in page["results"]:
+                self._bar.say(line["text"], sys.stdout)

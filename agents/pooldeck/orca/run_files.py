@@ -1,0 +1,79 @@
+"""The files of an Estimator's run on the server, for its caller and its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import time
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+from pooldeck.client.api import Api, Unreachable, run_path, with_query
+from pooldeck.client.config import current_sign_in
+from pooldeck.outbox import OUTBOX_VARIABLE
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.jobs import NO_RETRY_FACT
+from pooldeck.protocol.limits import MIB
+
+T = TypeVar("T")
+
+
+def patiently(request: Callable[[], T], on_outage: Callable[[], None] = lambda: None) -> T:
+    """The job goes on while the server is away."""
+    while True:
+        try:
+            return request()
+        except Unreachable:
+            on_outage()
+            time.sleep(1)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for piece in iter(lambda: file.read(MIB), b""):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+class RunFiles:
+    def __init__(self, run: str) -> None:
+        self._api, self._route = Api(current_sign_in()), f"{run_path(run)}artifacts/"
+
+    def listed(self, name: str | None = None) -> list[dict[str, Any]]:
+        return patiently(lambda: self._api.collect(self._route, name=name))["results"]
+
+    def fetch(self, name: str, folder: Path) -> Path | None:
+        if not (found := self.listed(name)):
+            return None
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+        def download() -> None:
+            with path.open("wb") as file:
+                self._api.download(f"artifacts/{found[0]['id']}/content/", file)
+
+        patiently(download)
+        return path
+
+    def send(self, name: str, folder: Path) -> None:
+        path = folder / name
+        route = with_query(self._route, name=name, sha256=sha256_of(path))
+
+        def upload() -> None:
+            with path.open("rb") as file:
+                self._api.upload(route, file, path.stat().st_size)
+
+        patiently(upload)
+
+    def delete(self, name: str) -> None:
+        for one in self._api.get(self._route, name=name)["results"]:
+            self._api.delete(f"artifacts/{one['id']}/")
+
+
+def state_failure(cause: str) -> None:
+    """In a pool's task: its cause, which another attempt would only repeat."""
+    if folder := os.environ.get(OUTBOX_VARIABLE):
+        with contextlib.suppress(OSError), contextlib.closing(OutboxWriter(Path(folder))) as writer:
+            writer.note("facts", {"failure": cause[:1000], NO_RETRY_FACT: True})

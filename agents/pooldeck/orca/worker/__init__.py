@@ -1,0 +1,1 @@
+"""One process of an Estimator, under torchrun."""

@@ -1,0 +1,90 @@
+"""A worker's place among the others, and its ways of reporting."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import pooldeck
+from pooldeck.orca import call, checkpoints, local_job
+from pooldeck.orca.run_files import RunFiles
+from pooldeck.orca.start import Start
+from pooldeck.outbox import OUTBOX_VARIABLE
+
+
+class Stopped(BaseException):
+    """It was told to stop, and has saved what it had."""
+
+
+class Post:
+    def __init__(self, start: Start) -> None:
+        env = os.environ
+        self.rank, self.size, self.local_rank = (int(env[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        self.device = torch.device("cuda", self.local_rank) if start.uses_gpus else torch.device("cpu")
+        self.folder, self.is_local = Path(env[call.FOLDER_VARIABLE]), local_job.LOCAL_VARIABLE in env
+        self.is_told_to_stop = False
+        self._start = start
+        self.run: pooldeck.Run | None = None
+        if not self.is_local or start.flow:
+            # Inside a pool's task, a fit on its own machine joins that task's run.
+            self.run = pooldeck.init(start.flow, id=None if OUTBOX_VARIABLE in env else start.run, git=self.is_local)
+
+    def join(self) -> None:
+        if self._start.uses_gpus:
+            torch.cuda.set_device(self.device)
+        dist.init_process_group("nccl" if self._start.uses_gpus else "gloo")
+
+    def stop_when_told(self) -> None:
+        """Only the training loop has something to save first."""
+        own = os.getpid()
+
+        def note(*_: object) -> None:
+            # A loader's processes inherit this.
+            if os.getpid() != own:
+                os._exit(0)
+            self.is_told_to_stop = True
+
+        signal.signal(signal.SIGTERM, note)
+
+    def summed(self, *numbers: Any) -> list[float]:
+        """Over all workers."""
+        own = torch.tensor(list(map(float, numbers)), dtype=torch.float64, device=self.device)
+        dist.all_reduce(own)
+        return own.tolist()
+
+    def log(self, figures: dict[str, Any], step: int) -> None:
+        """Each task has a card; on a pool, a node's workers are one task."""
+        if self.run and (self.is_local or not self.local_rank):
+            self.run.log(figures, step)
+        if self.is_local and not self.rank and "epoch" in figures:
+            (self.folder / local_job.PROGRESS).write_text(json.dumps(figures))
+
+    def answer(self, name: str) -> None:
+        """With a file of the folder."""
+        if self.run and not self.is_local:
+            self.run.log_file(self.folder / name, name)
+
+    def keep(self, checkpoint: dict[str, Any], also_as: str) -> None:
+        latest = self.folder / call.LATEST
+        call.write_tensors(checkpoint, latest)
+        for name in filter(None, [also_as, call.LATEST]):
+            if self.run:
+                self.run.log_file(latest, name)
+            if (self.folder / "kept").exists():
+                checkpoints.copy_whole(latest, self.folder / "kept" / Path(name).name)
+
+    def earlier_checkpoint(self) -> Any:
+        """Of an earlier attempt. One worker reads it, so that all go on from the same."""
+        found: list[Any] = [None]
+        if not self.rank:
+            path = self.folder / call.LATEST
+            if path.exists() or (not self.is_local and RunFiles(self._start.run).fetch(call.LATEST, self.folder)):
+                found = [call.read_tensors(path)]
+        dist.broadcast_object_list(found)
+        return found[0]

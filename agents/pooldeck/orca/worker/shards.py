@@ -1,0 +1,172 @@
+"""Every worker goes through the same global batches, and takes its own part of each."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
+
+from pooldeck.errors import PooldeckError
+from pooldeck.orca.data import Arrays, positional_counts
+
+
+class Shard(NamedTuple):
+    # Of the batch in its epoch; and where this part begins in the batch.
+    number: int
+    start: int
+    # A worker without a part still gets one sample, which counts for nothing, so that it can take part in the step.
+    size: int
+    batch_size: int
+    content: Any
+
+
+def reseed(*parts: int) -> None:
+    """Random numbers then depend only on where training is, which makes a resumed fit the same as a whole one."""
+    seed = hash(parts) % 2**32
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def mapped(change: Callable[[torch.Tensor], Any], content: Any) -> Any:
+    if isinstance(content, torch.Tensor):
+        return change(content)
+    if isinstance(content, Mapping):
+        return {name: mapped(change, part) for name, part in content.items()}
+    if isinstance(content, (list, tuple)):
+        parts = [mapped(change, part) for part in content]
+        return type(content)(*parts) if hasattr(content, "_fields") else type(content)(parts)
+    return content
+
+
+def _span(batch_size: int, number: int, rank: int, workers: int) -> tuple[int, int]:
+    """The odd samples go round, so that with small batches no worker is always left out."""
+    place = (rank + number) % workers
+    return batch_size * place // workers, batch_size * (place + 1) // workers
+
+
+class _Fetcher(Dataset):
+    def __init__(self, loader: DataLoader, seeds: tuple[int, ...]) -> None:
+        self._dataset, self._collate, self._seeds = loader.dataset, loader.collate_fn, seeds
+
+    def __getitem__(self, order: Shard) -> Shard:
+        reseed(*self._seeds, order.number)
+        dataset, rows = self._dataset, order.content
+        if isinstance(dataset, Arrays):
+            return order._replace(content=dataset[torch.tensor(rows)])
+        samples = (
+            dataset.__getitems__(rows) if getattr(dataset, "__getitems__", None) else [dataset[row] for row in rows]
+        )
+        return order._replace(content=self._collate(samples))
+
+
+def epoch_of(
+    loader: DataLoader, seed: int, epoch: int, rank: int, workers: int, first: int = 0
+) -> tuple[int, Iterator[Shard]]:
+    """The number of its batches, or 0 if that is not known; and this worker's parts, from the batch `first` on.
+
+    It draws from the generators that shuffle just what a plain loop over the loader would, and does so at once.
+    """
+    for part in (loader.dataset, loader.sampler, loader.batch_sampler):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)  # type: ignore[union-attr]
+    state = torch.get_rng_state()
+    reseed(seed, epoch)
+    torch.set_rng_state(state)
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return 0, _cut(loader, (seed, epoch), rank, workers, first)
+    orders = []
+    for number, rows in enumerate(map(list, loader.batch_sampler)):
+        start, end = _span(len(rows), number, rank, workers)
+        orders.append(Shard(number, start, end - start, len(rows), rows[start:end] or rows[:1]))
+    return len(orders), _fetch(loader, orders[first:], (seed, epoch, rank))
+
+
+def _fetch(loader: DataLoader, orders: list[Shard], seeds: tuple[int, ...]) -> Iterator[Shard]:
+    fetcher = _Fetcher(loader, seeds)
+    if not loader.num_workers:
+        yield from map(fetcher.__getitem__, orders)
+        return
+    options = {
+        name: getattr(loader, name)
+        for name in ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
+    }
+    # Classes of the caller's script exist only in this process, so a new interpreter could not load them.
+    for shard in DataLoader(
+        fetcher, None, sampler=orders, collate_fn=lambda one: one, multiprocessing_context="fork", **options
+    ):
+        reseed(*seeds, shard.number, 1)
+        yield shard
+
+
+def _cut(loader: DataLoader, seeds: tuple[int, ...], rank: int, workers: int, first: int) -> Iterator[Shard]:
+    """A stream cannot be read in parts, so each worker reads all of it, with the same random numbers."""
+    if loader.num_workers:
+        loader.multiprocessing_context = "fork"
+    reseed(*seeds)
+    for number, batch in enumerate(loader):
+        sizes: list[int] = []
+        mapped(lambda tensor: sizes.extend(tensor.shape[:1]), batch)  # noqa: B023
+        if len(set(sizes)) != 1:
+            raise PooldeckError(
+                "The tensors of a batch differ in their first dimension, so it cannot be divided among workers."
+            )
+        start, end = _span(sizes[0], number, rank, workers)
+        if number >= first:
+            reseed(*seeds, rank, number)
+            rows = slice(start, end) if end > start else slice(1)
+            yield Shard(number, start, end - start, sizes[0], mapped(functools.partial(_rows, rows), batch))
+        reseed(*seeds, number)
+
+
+def _rows(rows: slice, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[rows]
+
+
+def in_order(loader: DataLoader) -> DataLoader:
+    """For predictions: the data set's own order, and none left out."""
+    if not loader.batch_size or isinstance(loader.dataset, IterableDataset):
+        return loader
+    options = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "pin_memory", "worker_init_fn")}
+    sampler = None if isinstance(loader.sampler, RandomSampler) else loader.sampler
+    return DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **options)
+
+
+def output_of(model: Any, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, (list, tuple)) else model(inputs)
+
+
+def split(batch: Any) -> tuple[Any, Any]:
+    """Its inputs and its target."""
+    if isinstance(batch, Mapping) and (
+        key := next((name for name in ("y", "labels", "label", "target") if name in batch), "")
+    ):
+        rest = {name: part for name, part in batch.items() if name != key}
+        return rest["x"] if list(rest) == ["x"] else rest, batch[key]
+    if not isinstance(batch, (list, tuple)) or len(batch) < 2:
+        raise PooldeckError(
+            'A batch has no target. Give samples as (input, target), or as a dict with "y" or "labels".'
+        )
+    return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
+
+
+def inputs_of(batch: Any, model: torch.nn.Module) -> Any:
+    """Of a batch that may or may not have a target."""
+    if isinstance(batch, Mapping) and list(batch) == ["x"]:
+        return batch["x"]
+    if isinstance(batch, (list, tuple)) and len(batch) <= max(1, positional_counts(model.forward)[0]):
+        return batch[0] if len(batch) == 1 else batch
+    try:
+        return split(batch)[0]
+    except PooldeckError:
+        return batch
