@@ -1,9 +1,22 @@
 import argparse
 import sys
 
-from benchmarks import cost, cycling, environments, flows, large, latency, memory, overhead, planning, starts, tracking
+from benchmarks import (
+    cost,
+    cycling,
+    environments,
+    estimator,
+    flows,
+    large,
+    latency,
+    memory,
+    overhead,
+    planning,
+    starts,
+    tracking,
+)
 
-MODULES = (overhead, cost, latency, starts, memory, tracking, large, planning, cycling, flows, environments)
+MODULES = (overhead, cost, latency, starts, memory, tracking, large, planning, cycling, flows, environments, estimator)
 MEASURES = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits 1 if a target is missed.")

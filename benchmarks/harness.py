@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import psutil
+
 from pooldeck.protocol.units import format_number
 from tests.support.site import Site, wait_until
 
@@ -66,3 +68,17 @@ def running_site(with_gpus: bool = False) -> Iterator[Site]:
         with contextlib.closing(site):
             start(site)
             yield site
+
+
+@contextlib.contextmanager
+def frozen(site: Site) -> Iterator[None]:
+    """Its server and agent, while a peer is measured, so that even their idle cost counts against Pooldeck."""
+    server = psutil.Process(site.server.pid)
+    ours = [server, *server.children()]
+    for process in ours:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in ours:
+            process.resume()

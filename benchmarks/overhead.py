@@ -7,9 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
-from benchmarks.harness import Result, running_site
+from benchmarks.harness import Result, frozen, running_site
 from tests.support.site import Site, wait_until
 
 PAIRS = 5
@@ -26,17 +24,9 @@ def _through_pooldeck(site: Site, dim: int) -> float:
 
 
 def _bare(site: Site, device: str, dim: int) -> float:
-    """With server and agent frozen, so that even their idle cost counts against Pooldeck."""
-    server = psutil.Process(site.server.pid)
-    ours = [server, *server.children()]
-    for process in ours:
-        process.suspend()
-    try:
+    with frozen(site):
         command = [sys.executable, str(Path(__file__).with_name("bare_loop.py")), device, str(dim), str(SECONDS)]
         return float(subprocess.check_output(command, env=site.env()))
-    finally:
-        for process in ours:
-            process.resume()
 
 
 def _pair(site: Site, device: str, dim: int) -> tuple[float, float]:

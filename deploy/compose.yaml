@@ -2,7 +2,6 @@
 name: pooldeck
 
 x-server: &server
-  build: ..
   image: pooldeck
   restart: unless-stopped
   environment:
@@ -22,12 +21,13 @@ x-server: &server
 services:
   server-1:
     <<: *server
+    build: ..
+    pull_policy: build
     hostname: server-1
     volumes: [home-1:/var/lib/pooldeck, files:/var/lib/pooldeck/server/blobs]
   server-2:
     <<: *server
     hostname: server-2
-    build: !reset null
     pull_policy: never
     volumes: [home-2:/var/lib/pooldeck, files:/var/lib/pooldeck/server/blobs]
     depends_on:

@@ -39,6 +39,8 @@ FORCE_SCRIPT_NAME = PATH_PREFIX or None
 CSRF_TRUSTED_ORIGINS = [PUBLIC_ORIGIN] if PUBLIC_URL else []
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{PATH_PREFIX}/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = HAS_TLS
+# Over plain HTTP, browsers ignore the header and complain of it.
+SECURE_CROSS_ORIGIN_OPENER_POLICY = "same-origin" if HAS_TLS else None
 SECURE_SSL_HOST = _public.netloc
 # Programs do not follow redirects with their token, and may come from inside the cluster.
 SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{PATH_PREFIX}/'[1:])}(api/|metaflow/|healthz|metrics)"]

@@ -144,6 +144,8 @@ def workers():
 
 def test_a_fit_that_is_interrupted_and_killed_ends_like_an_undisturbed_one(site, tmp_path):
     script = """
+        # As many threads as on the nodes, since sums are rounded differently with others.
+        init_orca_context(cores=4)
         whole = fitted(workers_per_node=2)
         open("slow", "w").close()
         init_orca_context(pool="lab", num_nodes=2, cores=2)

@@ -77,8 +77,8 @@ def _pool_row(pool: Shape) -> list[Any]:
         pool["backend"],
         f"{pool['nodes_online']} of {pool['node_count']}" if total else None,
         share("gpus") if (total["gpus"] if total else pool["has_gpus"]) else None,
-        share("cpus"),
-        share("memory_bytes", format_bytes),
+        share("cpus") if not total or total["cpus"] else None,
+        share("memory_bytes", format_bytes) if not total or total["cpus"] else None,
         pool["queued_jobs"],
         Text(", ".join(note for note, holds in notes.items() if holds)),
     ]

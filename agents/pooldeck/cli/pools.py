@@ -17,10 +17,9 @@ Settings = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Repeat a key for a list; leave out its value for the default."),
 ]
 # The pool's own; any other key is its back end's.
-_GENERAL = (
-    *("access", "registry", "base_image", "runs_images_on_host", "grace_seconds", "lease_seconds", "period_seconds"),
-    *("cycle_seconds", "cycle_share_percent", "dedicated_gpus"),
-)
+_OF_ALL = ("access", "registry", "base_image", "grace_seconds", "dedicated_gpus")
+_OF_AGENTS = ("runs_images_on_host", "lease_seconds", "period_seconds", "cycle_seconds", "cycle_share_percent")
+_GENERAL = (*_OF_ALL, *_OF_AGENTS)
 
 
 def _path(name: str) -> str:
@@ -57,9 +56,10 @@ def create(
     request = {"name": name, "backend": backend.strip().lower().replace("-", "_"), "settings": own}
     if request["backend"] != "agents" and not no_test:
         test = api.post("connection-tests/", **request)
+        # Its user data can be made only once the pool exists.
+        test["findings"] = [one for one in test["findings"] if one["check"] != "Launch template"]
         _print_findings(test, notify)
-        # The user data needs the pool.
-        if any(not one["is_ok"] and one["check"] != "Launch template" for one in test["findings"]):
+        if not all(one["is_ok"] for one in test["findings"]):
             raise PooldeckError("The pool was not created. Mend what has failed, or add --no-test.")
     pool = api.post("pools/", **request)
     try:
@@ -81,7 +81,8 @@ def _show(pool: dict[str, Any], as_json: bool) -> None:
         print_json(pool)
         return
     print(inert(f"Pool {pool['name']} ({pool['backend']}){pool['trouble'] and ' is degraded. '}{pool['trouble']}"))
-    for key, value in ({key: pool[key] for key in _GENERAL} | (pool["settings"] or {})).items():
+    general = _GENERAL if pool["backend"] in ("agents", "ec2") else _OF_ALL
+    for key, value in ({key: pool[key] for key in general} | (pool["settings"] or {})).items():
         for one in (value or [""]) if isinstance(value, list) else [value]:
             print(inert(f"{key}={'' if one is None else one}"))
 

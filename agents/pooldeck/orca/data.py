@@ -74,7 +74,7 @@ def as_loader(data: Any, batch_size: int | None, dtype: torch.dtype, *, has_labe
         return data
     dataset = data if isinstance(data, Dataset) else _arrays(data, dtype, has_labels)
     is_indexed = not isinstance(dataset, IterableDataset)
-    return DataLoader(dataset, batch_size or DEFAULT_BATCH_SIZE, shuffle=shuffles and is_indexed and len(dataset) > 0)  # type: ignore[arg-type]
+    return DataLoader(dataset, batch_size or DEFAULT_BATCH_SIZE, shuffle=shuffles and is_indexed and len(dataset) > 0)
 
 
 def _arrays(data: Any, dtype: torch.dtype, has_labels: bool) -> Arrays:
@@ -114,7 +114,7 @@ def _tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
 
 def check(loader: DataLoader, what: str, workers: int, is_for_training: bool) -> None:
     if not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler is not None:
-        count = len(loader.sampler) if loader.batch_size else len(loader.dataset)  # type: ignore[arg-type]
+        count = len(loader.sampler) if loader.batch_size else len(loader.dataset)
         if not count:
             raise PooldeckError(f"The {what} is empty. Check its path and its filters.")
         if count < workers:

@@ -143,7 +143,7 @@ class _Follower:
 
     def _relay(self, path: str) -> None:
         """Their stderr is mostly torchrun's, and stays in the run's log."""
-        page = {"more": True}
+        page: dict[str, Any] = {"more": True}
         while page["more"]:
             page = self._get(f"{path}logs/", after=self._cursor, stream="stdout")
             self._cursor = page["cursor"]

@@ -25,6 +25,8 @@ from pooldeck.protocol.jobs import ECHO
 from pooldeck.protocol.records import load
 from pooldeck.supervisor.processes import end_with_parent
 
+_LOADER_STOPPED = "is killed by signal: Terminated"
+
 
 def _loader(made: Call, given: Any, what: str, verb: str, post: Post) -> Any:
     if not data.is_creator(given):
@@ -87,6 +89,12 @@ def _advice(error: BaseException, post: Post) -> str:
     return ""
 
 
+def _is_own_failure(error: BaseException) -> bool:
+    """Not so if it follows from another worker's end or from an order to stop: the job may then be tried again."""
+    text = f"{type(error).__name__}: {error}"
+    return not (isinstance(error, Stopped) or ECHO.search(text) or _LOADER_STOPPED in text)
+
+
 def _report(error: BaseException, post: Post) -> None:
     kind, message = type(error), f"{error}{_advice(error, post)}"
     report = {
@@ -117,7 +125,7 @@ def main() -> None:
     except BaseException as error:
         # A sibling's failure ends this one with SIGTERM, which must not cut the report short.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if not isinstance(error, Stopped) and not ECHO.search(f"{type(error).__name__}: {error}"):
+        if _is_own_failure(error):
             _report(error, post)
         if not (post.is_local or isinstance(error, Stopped)):
             traceback.print_exc()

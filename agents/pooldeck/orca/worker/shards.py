@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import signal
 import sys
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
@@ -76,7 +77,7 @@ def epoch_of(
     """
     for part in (loader.dataset, loader.sampler, loader.batch_sampler):
         if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)  # type: ignore[union-attr]
+            part.set_epoch(epoch)
     state = torch.get_rng_state()
     reseed(seed, epoch)
     torch.set_rng_state(state)
@@ -95,10 +96,15 @@ def _fetch(loader: DataLoader, orders: list[Shard], seeds: tuple[int, ...]) -> I
     if not loader.num_workers:
         yield from map(fetcher.__getitem__, orders)
         return
-    options = {
-        name: getattr(loader, name)
-        for name in ("num_workers", "pin_memory", "prefetch_factor", "timeout", "worker_init_fn")
-    }
+    options = {name: getattr(loader, name) for name in ("num_workers", "pin_memory", "prefetch_factor", "timeout")}
+
+    def prepare(number: int) -> None:
+        # The whole group is told to stop, and the last steps before the checkpoint still need their batches.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if loader.worker_init_fn:
+            loader.worker_init_fn(number)
+
+    options["worker_init_fn"] = prepare
     # Classes of the caller's script exist only in this process, so a new interpreter could not load them.
     for shard in DataLoader(
         fetcher, None, sampler=orders, collate_fn=lambda one: one, multiprocessing_context="fork", **options

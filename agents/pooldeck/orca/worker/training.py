@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class Training:
         self._parallel = DistributedDataParallel(
             made.model, devices, find_unused_parameters=made.find_unused_parameters
         )
+        # A scheduler knows its optimiser's `step` by a mark, which a pickle does not keep.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         self._on_plateau = isinstance(made.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._losses: list[tuple[torch.Tensor, float]] = []
         self._samples = 0
