@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-SAMPLES, BATCH_SIZE, EPOCHS = 8192, 256, 4
+SAMPLES, BATCH_SIZE, EPOCHS = 4096, 256, 4
 RESULT_VARIABLE = "DDP_LOOP_RESULT"
 
 

@@ -42,6 +42,8 @@ class Cable:
 
 def _copy(source, target):
     with contextlib.suppress(OSError):
+        # Else the second of two small writes waits 40 ms for the first one's acknowledgement.
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):
             target.sendall(data)
     with contextlib.suppress(OSError):

@@ -20,7 +20,7 @@ from pooldeck.orca.worker.shards import Shard
 from pooldeck.protocol.units import format_number
 
 # Workers compare notes about so often: for the charts, and to stop together.
-REPORT_SECONDS = 0.5
+REPORT_SECONDS = 1.0
 # Whatever the trigger, so that a lost node costs no more.
 CHECKPOINT_SECONDS = 300.0
 
