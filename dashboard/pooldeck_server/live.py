@@ -7,6 +7,8 @@ from typing import Any
 
 from django.db import transaction
 
+from pooldeck_server.database import OUTAGES, log_failure
+
 RUNS = "runs"
 POOLS = "pools"
 ENVIRONMENTS = "environments"
@@ -57,7 +59,12 @@ def publish(topic: str, build: Callable[[], dict[str, Any] | None], kind: str = 
     """The message is built only if someone may listen, and then once for all of them."""
 
     def send() -> None:
-        if (_relays or topic in _listeners) and (content := build()) is not None:
+        try:
+            content = build() if _relays or topic in _listeners else None
+        except OUTAGES as error:
+            log_failure("News was not sent", error)
+            return
+        if content is not None:
             message = encode(topic, kind, content)
             for take in (deliver, *_relays):
                 take(topic, message)

@@ -2,6 +2,7 @@
 
 import os
 
+from tests.conftest import POSTGRES
 from tests.support.services import Minio
 from tests.support.site import POOLDECK
 
@@ -50,6 +51,8 @@ def test_deleting_a_run_gives_its_room_back_to_the_disk(site):
         run.log_file("model")
     """)
     size_bytes = site.newest_run()["size_bytes"]
-    assert 11_000_000 < size_bytes < used_bytes() - before
+    assert size_bytes > 11_000_000
+    # With PostgreSQL, only the file is on this disk.
+    assert used_bytes() - before >= (5_000_000 if POSTGRES else size_bytes)
     site.api.delete("runs/1/").raise_for_status()
     assert used_bytes() < before + 500_000
