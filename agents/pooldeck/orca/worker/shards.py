@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from pooldeck.errors import PooldeckError
 from pooldeck.orca.data import Arrays, positional_counts
+from pooldeck.supervisor.processes import end_with_parent
 
 
 class Shard(NamedTuple):
@@ -101,6 +102,7 @@ def _fetch(loader: DataLoader, orders: list[Shard], seeds: tuple[int, ...]) -> I
     def prepare(number: int) -> None:
         # The whole group is told to stop, and the last steps before the checkpoint still need their batches.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        end_with_parent(signal.SIGKILL)
         if loader.worker_init_fn:
             loader.worker_init_fn(number)
 
