@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pynvml
+
 GIB = 1024**3
 MISMATCH = 18
 NOT_LOADED = 9
@@ -27,6 +29,18 @@ def card(number, **changes):
         "drawing": [],
         **changes,
     }
+
+
+def hopper_card(number, **changes):
+    """It has every deeper reading."""
+    link = {"pcie_generation": 5, "pcie_best_generation": 5, "pcie_lanes": 16, "pcie_best_lanes": 16}
+    deeper = {"gpm": activity(0, 0, 0), "energy_mj": 5_000_000, "ecc": [0, 0], "remapped": [0, 0, 0, 0], "xids": []}
+    return card(number, **{"capability": [9, 0], **link, **deeper, **changes})
+
+
+def activity(sm, tensor, bandwidth):
+    ids = (pynvml.NVML_GPM_METRIC_SM_UTIL, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL)
+    return dict(zip(ids, (sm, tensor, bandwidth), strict=True))
 
 
 def mig_instance(number):

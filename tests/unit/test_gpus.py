@@ -14,7 +14,7 @@ def machine(driver):
 
 
 def occupation(survey):
-    return nvml.occupation(survey.devices[0], nvml.read(survey.devices[0]))
+    return str(nvml.occupants(survey.devices[0], nvml.read(survey.devices[0])) or "")
 
 
 def test_a_card_is_described(machine):

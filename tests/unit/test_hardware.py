@@ -12,7 +12,7 @@ from tests.support.driver import MISMATCH, NOT_LOADED
 
 @pytest.fixture(autouse=True)
 def frequent_looks(monkeypatch):
-    monkeypatch.setattr(hardware, "RESURVEY_SECONDS", 0.05)
+    monkeypatch.setattr("pooldeck.agent.driver.RESURVEY_SECONDS", 0.05)
 
 
 def hello_after(change, condition):
@@ -21,7 +21,7 @@ def hello_after(change, condition):
     change()
 
     async def run_agent():
-        watching = asyncio.create_task(node.watch_driver())
+        watching = asyncio.create_task(node.driver.watch_updates())
         while not condition(node.hello()):
             await node.status()
             await asyncio.sleep(0.01)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 from pooldeck.agent import workspace
+from pooldeck.agent.checks import Checks
 from pooldeck.agent.held import HeldAttempt
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.launcher import Launcher
@@ -26,10 +27,11 @@ TIDY_SECONDS = 3600
 
 
 class Attempts:
-    def __init__(self, home: AgentHome, launcher: Launcher, preparer: Preparer) -> None:
+    def __init__(self, home: AgentHome, launcher: Launcher, preparer: Preparer, checks: Checks) -> None:
         self._home = home
         self._launcher = launcher
         self._preparer = preparer
+        self._checks = checks
         self.held: dict[str, HeldAttempt] = {}
         self.changed = asyncio.Event()
         self._wanted: dict[str, Assignment] = {}
@@ -135,6 +137,7 @@ class Attempts:
 
     async def _prepare(self, assignment: Assignment, api: Api, holds: contextlib.ExitStack) -> Launch | None:
         """None if the attempt is no longer wanted by the time that it could start."""
+        await self._checks.vacate(assignment.gpus)
         launch = None
         while launch is None and self._should_run(assignment.attempt):
             try:

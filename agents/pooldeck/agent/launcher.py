@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pooldeck.agent import containers, isolation, network, workspace
+from pooldeck.agent.builds import Worker
 from pooldeck.agent.hardware import Hardware
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.options import AgentOptions
@@ -111,6 +112,12 @@ class Launcher:
             }
             env |= {"USER": account.name, "HOME": str(isolation.home_of(account, self._home.stand_in_homes))}
         return self._with_library(env)
+
+    def check_worker(self, gpu_uuid: str) -> tuple[Worker, str]:
+        """And its Python. A check runs as a task of an unmapped user would."""
+        account = isolation.account_for("", self._options.task_account) if self._options.isolate else None
+        env = self.worker_environment(account) | self._hardware.task_variables([gpu_uuid])
+        return Worker(env, account), self._options.python
 
     def join_gang(self, launch: Launch, gang: Gang) -> Launch:
         # Gloo would go by the host's name, which on many systems means a loopback address.

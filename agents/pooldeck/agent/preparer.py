@@ -169,7 +169,7 @@ class Preparer:
         key = (
             prepared.built and prepared.built.prefix,
             prepared.image and prepared.image.id,
-            self._hardware.survey.driver,
+            self._hardware.driver.survey.driver,
             *launch.gpus,
         )
         if key not in self._probes:

@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 
 from pooldeck.agent import isolation
 from pooldeck.agent.attempts import Attempts
+from pooldeck.agent.checks import Checks
 from pooldeck.agent.hardware import Hardware
 from pooldeck.agent.home import AgentHome
 from pooldeck.agent.launcher import Launcher
@@ -42,7 +43,8 @@ class Agent:
             isolation.check(self._home.work, options.task_account)
         self._hardware = Hardware(options)
         launcher = Launcher(options, self._home, self._hardware)
-        self._attempts = Attempts(self._home, launcher, Preparer(options, self._hardware, launcher))
+        self._checks = Checks(self._hardware, launcher)
+        self._attempts = Attempts(self._home, launcher, Preparer(options, self._hardware, launcher), self._checks)
         self._has_connected = False
 
     async def run(self) -> None:
@@ -50,13 +52,14 @@ class Agent:
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        if self._hardware.survey.error:
-            log.warning("%s This node takes no GPU work meanwhile.", self._hardware.survey.error)
+        if self._hardware.driver.error:
+            log.warning("%s This node takes no GPU work meanwhile.", self._hardware.driver.error)
         self._attempts.adopt()
         parts = (
             stop.wait(),
             self._serve(),
-            self._hardware.watch_driver(),
+            self._hardware.driver.watch_updates(),
+            self._checks.run(),
             self._attempts.watch(self._options.keep_work_days),
         )
         done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
@@ -93,7 +96,7 @@ class Agent:
             session = None
             try:
                 async with _dial(api) as socket:
-                    session = Session(socket, api, self._hardware, self._attempts)
+                    session = Session(socket, api, self._hardware, self._attempts, self._checks)
                     announcing = asyncio.create_task(self._announce(session, credential.url))
                     try:
                         await session.run()

@@ -6,20 +6,27 @@ from websockets.asyncio.client import ClientConnection
 
 from pooldeck.agent import network
 from pooldeck.agent.attempts import Attempts
+from pooldeck.agent.checks import Checks
 from pooldeck.agent.hardware import Hardware
 from pooldeck.client.api import Api
 from pooldeck.protocol import messages
+from pooldeck.protocol.health import Conditions
 
 HEARTBEAT_SECONDS = 1.0
 
 
 class Session:
-    def __init__(self, socket: ClientConnection, api: Api, hardware: Hardware, attempts: Attempts) -> None:
+    def __init__(
+        self, socket: ClientConnection, api: Api, hardware: Hardware, attempts: Attempts, checks: Checks
+    ) -> None:
         self._socket = socket
         self._api = api
         self._hardware = hardware
         self._attempts = attempts
+        self._checks = checks
         self._hello: messages.Hello | None = None
+        self._conditions = Conditions()
+        self._sent_results: set[tuple[str, int]] = set()
         self._interfaces = network.interfaces(first=socket.local_address[0])
         self.accepted = asyncio.Event()
 
@@ -38,6 +45,7 @@ class Session:
         while True:
             message = messages.loads(await self._socket.recv(decode=True))
             if isinstance(message, messages.Wanted):
+                self._checks.reconcile(message)
                 self._attempts.reconcile(message, self._api)
                 self.accepted.set()
             elif isinstance(message, messages.Ack):
@@ -49,6 +57,16 @@ class Session:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await self._send_status()
+            await self._send_health()
+
+    async def _send_health(self) -> None:
+        if (conditions := Conditions(self._hardware.driver.conditions)) != self._conditions:
+            self._conditions = conditions
+            await self._socket.send(messages.dumps(conditions))
+        results = dict(self._checks.results)
+        for key in results.keys() - self._sent_results:
+            await self._socket.send(messages.dumps(results[key]))
+        self._sent_results = set(results)
 
     async def _send_status(self) -> None:
         status = await self._hardware.status()

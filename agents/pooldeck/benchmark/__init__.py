@@ -1,7 +1,13 @@
 """The squaring benchmark. Agents run it as `python -m pooldeck.benchmark`."""
 
+from pooldeck.errors import PooldeckError
+
 DTYPES = ("fp32", "tf32", "bf16", "fp16")
 DEFAULT_DIM = 5000
 DEFAULT_SECONDS = 60
 MIN_DIM, MAX_DIM = 16, 65_536
 MAX_SECONDS = 86_400
+
+
+class WrongProduct(PooldeckError):
+    pass

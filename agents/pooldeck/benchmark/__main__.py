@@ -3,15 +3,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import json
 import os
 import sys
 import time
 from pathlib import Path
 
-from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, loop
+from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS, DTYPES, WrongProduct, loop
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox import OUTBOX_VARIABLE, layout
 from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.health import WRONG_PRODUCT_FACT
 from pooldeck.protocol.units import format_number
 
 PRINT_SECONDS = 5
@@ -23,6 +25,7 @@ class Channel:
     def __init__(self) -> None:
         folder = os.environ.get(OUTBOX_VARIABLE)
         self._writer = OutboxWriter(Path(folder)) if folder else None
+        self.facts: dict[str, str | float] = {}
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         if self._writer:
@@ -30,6 +33,7 @@ class Channel:
                 self._writer.points(layout.METRICS, step, list(metrics), list(metrics.values()))
 
     def state(self, **facts: str | float) -> None:
+        self.facts.update(facts)
         if self._writer:
             with contextlib.suppress(OSError):
                 self._writer.note("facts", facts)
@@ -42,6 +46,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--device", choices=("gpu", "cpu", "simulated"), default="cpu")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--facts", action="store_true", help="End with a line of JSON.")
     return parser.parse_args()
 
 
@@ -83,12 +88,14 @@ def run(options: argparse.Namespace, channel: Channel) -> None:
 
 
 def main() -> None:
-    channel = Channel()
+    channel, options = Channel(), parse_options()
     try:
-        run(parse_options(), channel)
+        run(options, channel)
     except PooldeckError as error:
-        channel.state(failure=str(error))
-        sys.exit(str(error))
+        channel.state(failure=str(error), **{WRONG_PRODUCT_FACT: True} if isinstance(error, WrongProduct) else {})
+    if options.facts:
+        print(json.dumps(channel.facts))
+    sys.exit(str(channel.facts["failure"]) if "failure" in channel.facts else 0)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from pooldeck.benchmark import WrongProduct
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.units import counted
 
@@ -65,7 +66,7 @@ class Workload:
         expected = torch.cat([left @ block.cpu().double() for block in blocks], dim=1)
         error = ((self.product[rows].cpu().double() - expected).abs() / expected).max().item()
         if not error <= TOLERANCES[self._dtype]:  # Also true of NaN.
-            raise PooldeckError(
+            raise WrongProduct(
                 f"The product is wrong on {self.device_name}: relative error {error:.2g} against float64, "
                 f"where {self._dtype} allows {TOLERANCES[self._dtype]:g}. Check the device before training on it."
             )

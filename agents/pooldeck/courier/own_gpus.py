@@ -10,19 +10,23 @@ from typing import Callable, Iterator
 
 from pooldeck.protocol.messages import GpuInfo
 from pooldeck.supervisor.processes import ProcessTree
-from pooldeck.supervisor.sampler import Readings
+from pooldeck.supervisor.sampler import Readings, gpu_sources
 
 
-def readings(tree: ProcessTree, on_change: Callable[[list[GpuInfo]], None]) -> Iterator[Readings]:
+def sources(tree: ProcessTree, on_change: Callable[[list[GpuInfo]], None]) -> list[Iterator[Readings]]:
     """A GPU that has once been the script's stays so, and no other GPU of the machine is read."""
     if importlib.util.find_spec("pynvml") is None:
-        return
+        return []
+    own: dict[str, GpuInfo] = {}
+    return [_find(tree, own, on_change), *gpu_sources(lambda: own)]
+
+
+def _find(tree: ProcessTree, own: dict[str, GpuInfo], on_change: Callable[[list[GpuInfo]], None]) -> Iterator[Readings]:
     from pooldeck.gpus import nvml, visible
 
     variable, local_rank = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("LOCAL_RANK", "")
     candidates = visible.in_cuda_order(nvml.survey().devices, variable)
     likely = candidates[int(local_rank) : int(local_rank) + 1] if local_rank.isdecimal() else candidates
-    own: dict[int, nvml.Device] = {}
     while candidates:
         pids = {process.pid for process in tree.sample_members()}
         users = [(device, nvml.computing_pids(device)) for device in candidates]
@@ -32,10 +36,10 @@ def readings(tree: ProcessTree, on_change: Callable[[list[GpuInfo]], None]) -> I
         elif not found and _has_started_cuda(pids):
             # In a container the driver's process ids match none of ours.
             found = [device for device, computing in users if computing and device in likely]
-        if new := {device.info.index: device for device in found if device.info.index not in own}:
+        if new := {device.info.uuid: device.info for device in found if device.info.uuid not in own}:
+            on_change(sorted([*own.values(), *new.values()], key=lambda info: info.index))
             own.update(new)
-            on_change([own[index].info for index in sorted(own)])
-        yield {name: value for index in own for name, value in nvml.read(own[index]).series(index).items()}
+        yield {}
 
 
 def _has_started_cuda(pids: set[int]) -> bool:

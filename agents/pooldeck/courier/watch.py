@@ -35,8 +35,8 @@ class ScriptWatch:
         threading.Thread(target=self._wait_for_end, daemon=True).start()
         tree, gpu_tree = (processes.ProcessTree(self._pid, adopts=False) for _ in range(2))
         cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
-        gpus = own_gpus.readings(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
-        sampler.start([sampler.process_readings(tree, cpu_seconds), gpus], self._on_sample)
+        gpus = own_gpus.sources(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
+        sampler.start([sampler.process_readings(tree, cpu_seconds), *gpus], self._on_sample)
 
     def cancel(self) -> None:
         """As Ctrl-C would. A script that carries on is never killed: this is not our machine."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import pynvml
 
@@ -16,6 +17,7 @@ IDLE_MEMORY_BYTES = limits.GIB
 # A card that draws a desktop holds this share of its memory with no one computing on it.
 DESKTOP_MEMORY_SHARE = 0.25
 
+SILENT = "The NVIDIA driver does not answer. Check nvidia-smi and dmesg on the node; it may need a reboot."
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
@@ -25,6 +27,7 @@ class Device:
 
     info: GpuInfo
     handle: Any
+    card: Any
     card_index: int
     card_uuid: str
     # "<GPU instance>/<compute instance>" for a MIG instance.
@@ -41,7 +44,7 @@ class Survey:
     indices_hold: bool = True
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def ask(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return query(*arguments)
     except pynvml.NVMLError:
@@ -60,28 +63,36 @@ def survey() -> Survey:
             return Survey(error="The NVIDIA driver and its library differ in version. Reboot the node.")
         return Survey(error=f"NVML did not start ({error}). Check nvidia-smi on the node.")
 
-    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-    cards = [(handle, _ask(pynvml.nvmlDeviceGetUUID, handle)) for handle in handles if handle is not None]
+    handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    cards = [(handle, ask(pynvml.nvmlDeviceGetUUID, handle)) for handle in handles if handle is not None]
     cards = sorted((card for card in cards if card[1]), key=lambda card: _pci_address(card[0]))
     devices: list[Device] = []
     indices_hold = len(cards) == count
     for card_index, (card, card_uuid) in enumerate(cards):
-        mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
+        mig_mode = ask(pynvml.nvmlDeviceGetMigMode, card)
         partitioned = mig_mode is not None and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         indices_hold = indices_hold and not partitioned
         for handle, instance in _mig_instances(card) if partitioned else [(card, "")]:
-            uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
+            uuid = ask(pynvml.nvmlDeviceGetUUID, handle)
             if uuid:
                 info = _describe(handle, card, uuid, len(devices))
-                devices.append(Device(info, handle, card_index, card_uuid, instance))
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+                devices.append(Device(info, handle, card, card_index, card_uuid, instance))
+    cuda = ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return Survey(
         devices,
-        driver=_ask(pynvml.nvmlSystemGetDriverVersion) or "",
+        driver=ask(pynvml.nvmlSystemGetDriverVersion) or "",
         cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
         error="" if len(cards) == count else _unreachable(count - len(cards)),
         indices_hold=indices_hold,
     )
+
+
+def survey_within(seconds: float) -> Survey:
+    found: list[Survey] = []
+    asking = threading.Thread(target=lambda: found.append(survey()), daemon=True)
+    asking.start()
+    asking.join(seconds)
+    return found[0] if found else Survey(error=SILENT)
 
 
 def _unreachable(count: int) -> str:
@@ -89,38 +100,42 @@ def _unreachable(count: int) -> str:
 
 
 def _pci_address(card: Any) -> tuple[int, int, int]:
-    pci = _ask(pynvml.nvmlDeviceGetPciInfo, card)
+    pci = ask(pynvml.nvmlDeviceGetPciInfo, card)
     return (pci.domain, pci.bus, pci.device) if pci else (0, 0, 0)
 
 
 def _mig_instances(card: Any) -> list[tuple[Any, str]]:
     instances = []
-    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
-        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)
+    for slot in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
+        handle = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)
         if handle is not None:
-            gpu_instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-            compute_instance = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            gpu_instance = ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute_instance = ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
             instances.append((handle, f"{gpu_instance}/{compute_instance}"))
     return instances
 
 
 def _describe(handle: Any, card: Any, uuid: str, index: int) -> GpuInfo:
     memory = _memory(handle)
-    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, card)
+    capability = ask(pynvml.nvmlDeviceGetCudaComputeCapability, card)
     return GpuInfo(
         uuid=uuid,
         index=index,
-        model=_ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
+        model=ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
         memory_bytes=memory.total if memory else None,
         capability="{}.{}".format(*capability) if capability else "",
-        power_limit_watts=_watts(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
+        power_limit_watts=power_limit_watts(handle),
     )
+
+
+def power_limit_watts(handle: Any) -> float | None:
+    return _watts(ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle))
 
 
 def _memory(handle: Any) -> Any:
     # Version 2 (driver 510 on) leaves the driver's reserve out of `used`, as nvidia-smi does.
     query = pynvml.nvmlDeviceGetMemoryInfo
-    return _ask(query, handle, pynvml.nvmlMemory_v2) or _ask(query, handle)
+    return ask(query, handle, pynvml.nvmlMemory_v2) or ask(query, handle)
 
 
 def _watts(milliwatts: int | None) -> float | None:
@@ -129,34 +144,43 @@ def _watts(milliwatts: int | None) -> float | None:
 
 def _temperature(handle: Any) -> int | None:
     # Old drivers have only the first call, and NVIDIA removes it with CUDA 14.
-    celsius = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    celsius = ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
     if celsius is None:
-        return _ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU)
+        return ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU)
     return celsius
 
 
 def _throttle_reasons(handle: Any) -> int | None:
     # Driver 535 renamed the call.
-    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    return _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
+    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if reasons is None else reasons
 
 
 def read(device: Device) -> GpuReading:
     handle = device.handle
-    utilization = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    utilization = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     memory = _memory(handle)
     return GpuReading(
         utilization_percent=utilization.gpu if utilization else None,
         memory_used_bytes=memory.used if memory else None,
-        power_watts=_watts(_ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        power_watts=_watts(ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
         temperature_celsius=_temperature(handle),
-        clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        clock_mhz=ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
         throttle_reasons=_throttle_reasons(handle),
     )
 
 
-def occupation(device: Device, reading: GpuReading) -> str:
-    """Say what holds the GPU, or nothing if it is free.
+class Occupants(NamedTuple):
+    processes: int
+    memory_bytes: float
+
+    def __str__(self) -> str:
+        processes = f"{self.processes} process{'' if self.processes == 1 else 'es'}" if self.processes else ""
+        return ", ".join(filter(None, [processes, format_bytes(self.memory_bytes) if self.memory_bytes else ""]))
+
+
+def occupants(device: Device, reading: GpuReading) -> Occupants | None:
+    """None if the GPU is free.
 
     The driver's process ids are only counted: in a container they belong to another namespace.
     """
@@ -164,10 +188,7 @@ def occupation(device: Device, reading: GpuReading) -> str:
     computing = len(computing_pids(device) - drawing)
     desktop_bytes = (device.info.memory_bytes or 0) * DESKTOP_MEMORY_SHARE if drawing else 0
     used_bytes = reading.memory_used_bytes or 0
-    if not computing and used_bytes <= max(IDLE_MEMORY_BYTES, desktop_bytes):
-        return ""
-    processes = f"{computing} process{'' if computing == 1 else 'es'}" if computing else ""
-    return ", ".join(filter(None, [processes, format_bytes(used_bytes) if used_bytes else ""]))
+    return Occupants(computing, used_bytes) if computing or used_bytes > max(IDLE_MEMORY_BYTES, desktop_bytes) else None
 
 
 def computing_pids(device: Device) -> set[int]:
@@ -176,9 +197,9 @@ def computing_pids(device: Device) -> set[int]:
 
 
 def _process_ids(query: Callable[..., Any], device: Device) -> set[int]:
-    return {process.pid for process in _ask(query, device.handle) or []}
+    return {process.pid for process in ask(query, device.handle) or []}
 
 
 def release() -> None:
     """Balance one `survey`; NVML looks for devices again only after its last user has left."""
-    _ask(pynvml.nvmlShutdown)
+    ask(pynvml.nvmlShutdown)

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Dict, List, Optional, Union
+from typing import Dict, List, Optional, Union, get_args
 
+from pooldeck.protocol.health import Check, Checked, Conditions
 from pooldeck.protocol.records import load, parse_object
 
 SOCKET_PATH = "ws/agent/"
@@ -47,6 +48,15 @@ class GpuReading:
     temperature_celsius: Optional[float] = None
     clock_mhz: Optional[float] = None
     throttle_reasons: Optional[float] = None
+    # The shares of its SMs, of its tensor cores' time and of its memory's bandwidth that were at work.
+    sm_percent: Optional[float] = None
+    tensor_percent: Optional[float] = None
+    bandwidth_percent: Optional[float] = None
+    # Since the task's first reading.
+    energy_joules: Optional[float] = None
+
+    def joined(self, other: "GpuReading") -> "GpuReading":
+        return dataclasses.replace(self, **{name: value for name, value in vars(other).items() if value is not None})
 
     def series(self, index: int) -> Dict[str, float]:
         return {f"gpu/{index}/{name}": value for name, value in vars(self).items() if value is not None}
@@ -93,6 +103,8 @@ class Status:
     occupied: Dict[str, str] = field(default_factory=dict)
     # By the clock of the node's leases.
     sent_at: float = 0.0
+    # The UUID of the GPU that the agent is benchmarking.
+    checking: str = ""
 
 
 @dataclass(frozen=True)
@@ -181,6 +193,7 @@ class Wanted:
     """Every attempt that the node should hold. The agent stops any other."""
 
     assignments: List[Assignment]
+    checks: List[Check] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -192,8 +205,8 @@ class Ack:
     rejected: str = ""
 
 
-Message = Union[Hello, Status, Heard, Missing, Wanted, Ack]
-_KINDS = {kind.__name__.lower(): kind for kind in (Hello, Status, Heard, Missing, Wanted, Ack)}
+Message = Union[Hello, Status, Conditions, Checked, Heard, Missing, Wanted, Ack]
+_KINDS = {kind.__name__.lower(): kind for kind in get_args(Message)}
 
 
 def dumps(message: Message) -> str:
@@ -204,4 +217,4 @@ def loads(text: str) -> Optional[Message]:
     """Return None for a type that a later version added."""
     content = parse_object(text)
     kind = _KINDS.get(str(content.get("type")))
-    return load(kind, content) if kind else None  # type: ignore[return-value]
+    return load(kind, content) if kind else None

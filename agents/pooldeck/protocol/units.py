@@ -32,6 +32,15 @@ def format_duration(seconds: float) -> str:
     return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
 
 
+def rough(seconds: float) -> str:
+    """Such as "40 s", "12 min" or "1 h 30 min"."""
+    seconds = round(abs(seconds))
+    if seconds < 100:
+        return f"{seconds} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return " ".join(f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count)
+
+
 def format_number(value: float) -> str:
     """About four significant digits, without an exponent in the everyday range."""
     if 1000 <= abs(value) < 1e15:

@@ -36,6 +36,7 @@ GAP_SECONDS = 0.1
 REQUEST_SECONDS = 20
 # For the server to see why the engine is stopping this container, before that is gone.
 LINGER_SECONDS = 5.0
+DRIVER_SECONDS = 15
 # Kubernetes shows this file's content in the pod's status.
 LAST_WORDS = Path("/dev/termination-log")
 
@@ -192,8 +193,7 @@ def _own_gpus() -> list[GpuInfo]:
     """The engine shows a container only its own."""
     from pooldeck.gpus import nvml, visible
 
-    devices = visible.restrict(nvml.survey().devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    nvml.release()
+    devices = visible.restrict(nvml.survey_within(DRIVER_SECONDS).devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
     return [device.info for device in devices]
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
 import time
-from typing import Callable, Dict, Iterator
+from typing import Callable, Collection, Dict, Iterator
 
+from pooldeck.protocol.messages import GpuReading
 from pooldeck.supervisor.processes import ProcessTree
 
 INTERVAL_SECONDS = 1.0
@@ -40,13 +43,25 @@ def process_readings(tree: ProcessTree, cpu_seconds_before: float = 0.0) -> Iter
         yield ({"cpu_percent": round(cpu_percent, 1), "memory_used_bytes": memory_bytes} if memory_bytes else {})
 
 
-def gpu_readings(uuids: list[str]) -> Iterator[Readings]:
-    # Imported here, so that a task neither waits for it nor pays for it without a GPU.
-    from pooldeck.gpus import nvml
+def gpu_sources(uuids: Callable[[], Collection[str]]) -> list[Iterator[Readings]]:
+    """Two, so that a slow call for the deeper readings costs none of the others."""
+    return [_gpu_readings(uuids, is_deep) for is_deep in (False, True)]
 
-    own = [device for device in nvml.survey().devices if device.info.uuid in uuids]
-    while True:
-        readings: Readings = {}
-        for device in own:
-            readings.update(nvml.read(device).series(device.info.index))
-        yield readings
+
+def _gpu_readings(uuids: Callable[[], Collection[str]], is_deep: bool) -> Iterator[Readings]:
+    while not uuids():
+        yield {}
+    # Imported here, so that a task neither waits for it nor pays for it without a GPU.
+    from pooldeck.gpus import activity, nvml
+
+    unread, readers = nvml.survey().devices, []
+    with contextlib.ExitStack() as held:
+        while True:
+            for device in [one for one in unread if one.info.uuid in uuids()]:
+                unread.remove(device)
+                reads: list[Callable[[], GpuReading]] = [functools.partial(nvml.read, device)]
+                if is_deep:
+                    rates = held.enter_context(contextlib.closing(activity.Activity(device)))
+                    reads = [rates.read, activity.EnergyMeter(device).read]
+                readers += [(device.info.index, read) for read in reads]
+            yield {name: value for index, read in readers for name, value in read().series(index).items()}

@@ -113,7 +113,7 @@ class Supervisor:
         tree = processes.ProcessTree(launcher.pid)
         if launch.container:
             containers.follow(launch.container, launch.env, tree)
-        gpu_sources = [sampler.gpu_readings(launch.gpus)] if launch.gpus else []
+        gpu_sources = sampler.gpu_sources(lambda: launch.gpus) if launch.gpus else []
         sampler.start([sampler.process_readings(tree), *gpu_sources], self._on_sample)
 
         self._follow(launcher.pid, tree)

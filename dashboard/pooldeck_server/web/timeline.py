@@ -5,18 +5,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from pooldeck.protocol.units import rough
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.models import Job
 from pooldeck_server.scheduling.timeline import Holding
-
-
-def rough(seconds: float) -> str:
-    """Such as "40 s", "12 min" or "1 h 30 min"."""
-    seconds = round(abs(seconds))
-    if seconds < 100:
-        return f"{seconds} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return " ".join(f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import json
 import time
 from pathlib import Path
 
-SUCCESS, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE, GPU_IS_LOST = 0, 3, 6, 7, 15
+SUCCESS, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE, TIMEOUT, GPU_IS_LOST = 0, 3, 6, 7, 10, 15
 MIG_HANDLES = 100
 
 NUMBERS = {
@@ -21,11 +21,21 @@ NUMBERS = {
     "nvmlDeviceGetCurrentClocksThrottleReasons": "throttle",
     "nvmlDeviceGetGpuInstanceId": "gpu_instance",
     "nvmlDeviceGetComputeInstanceId": "compute_instance",
+    "nvmlDeviceGetTotalEnergyConsumption": "energy_mj",
+    "nvmlDeviceGetCurrPcieLinkGeneration": "pcie_generation",
+    "nvmlDeviceGetMaxPcieLinkGeneration": "pcie_best_generation",
+    "nvmlDeviceGetCurrPcieLinkWidth": "pcie_lanes",
+    "nvmlDeviceGetMaxPcieLinkWidth": "pcie_best_lanes",
 }
+NO_INSTANCE = 0xFFFFFFFF
 
 
 class Failure(Exception):
     pass
+
+
+def _number(handle):
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def _write_handle(reference, number):
@@ -35,6 +45,9 @@ def _write_handle(reference, number):
 class FakeLibrary:
     def __init__(self, state_path):
         self._path = Path(state_path)
+        self._sampled = None
+        # By the handle of each card that is listened to, how many of its Xids are past.
+        self._heard = {}
 
     @property
     def _state(self):
@@ -59,7 +72,7 @@ class FakeLibrary:
         return call
 
     def _field(self, handle, name):
-        instance, card = divmod(ctypes.cast(handle, ctypes.c_void_p).value, MIG_HANDLES)
+        instance, card = divmod(_number(handle), MIG_HANDLES)
         device = self._state["gpus"][card - 1]
         if device.get("lost"):
             raise Failure(GPU_IS_LOST)
@@ -120,7 +133,7 @@ class FakeLibrary:
         count._obj.value = 7
 
     def _nvmlDeviceGetMigDeviceHandleByIndex(self, handle, index, instance):
-        _write_handle(instance, ctypes.cast(handle, ctypes.c_void_p).value + MIG_HANDLES * (index.value + 1))
+        _write_handle(instance, _number(handle) + MIG_HANDLES * (index.value + 1))
         return SUCCESS if index.value < len(self._field(handle, "mig")) else NOT_FOUND
 
     def _processes(self, pids, count, processes):
@@ -135,3 +148,48 @@ class FakeLibrary:
 
     def _nvmlDeviceGetGraphicsRunningProcesses_v3(self, handle, count, processes):
         self._processes(self._field(handle, "drawing"), count, processes)
+
+    def _nvmlDeviceGetTotalEccErrors(self, handle, kind, counter, count):
+        count._obj.value = self._field(handle, "ecc")[kind.value]
+
+    def _nvmlDeviceGetRemappedRows(self, handle, *references):
+        for reference, value in zip(references, self._field(handle, "remapped"), strict=True):
+            reference._obj.value = value
+
+    def _nvmlGpmQueryDeviceSupport(self, handle, support):
+        support._obj.isSupportedDevice = bool(self._field(handle, "gpm"))
+
+    def _nvmlGpmSampleAlloc(self, sample):
+        _write_handle(sample, 1)
+
+    def _nvmlGpmSampleFree(self, sample):
+        pass
+
+    def _nvmlGpmSampleGet(self, handle, sample):
+        self._sampled = self._field(handle, "gpm")
+
+    def _nvmlGpmMigSampleGet(self, handle, instance, sample):
+        self._sampled = next(one["gpm"] for one in self._field(handle, "mig") if one["gpu_instance"] == instance)
+
+    def _nvmlGpmMetricsGet(self, request):
+        for metric in request._obj.metrics[: request._obj.numMetrics]:
+            value = self._sampled.get(str(metric.metricId))
+            metric.nvmlReturn, metric.value = (NOT_SUPPORTED, 0) if value is None else (SUCCESS, value)
+
+    def _nvmlEventSetCreate(self, events):
+        _write_handle(events, 1)
+
+    def _nvmlEventSetFree(self, events):
+        self._heard = {}
+
+    def _nvmlDeviceRegisterEvents(self, handle, kinds, events):
+        self._heard[_number(handle)] = len(self._field(handle, "xids"))
+
+    def _nvmlEventSetWait_v2(self, events, event, milliseconds):
+        for number, count in self._heard.items():
+            if codes := self._state["gpus"][number - 1]["xids"][count:]:
+                self._heard[number] += 1
+                event._obj.device = ctypes.cast(number, type(event._obj.device))
+                event._obj.eventData, event._obj.gpuInstanceId = codes[0], NO_INSTANCE
+                return SUCCESS
+        return TIMEOUT

@@ -166,11 +166,9 @@ class LocalStep(StepProcess):
     def _start_sampling(self) -> bool:
         tree, gpu_tree = (processes.ProcessTree(self._process.pid, adopts=False) for _ in range(2))
         cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
-        gpus = own_gpus.readings(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
-        sampler.start(
-            [self._while_running(sampler.process_readings(tree, cpu_seconds)), self._while_running(gpus)],
-            self._on_sample,
-        )
+        gpus = own_gpus.sources(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
+        sources = (sampler.process_readings(tree, cpu_seconds), *gpus)
+        sampler.start(list(map(self._while_running, sources)), self._on_sample)
         return True
 
     def _while_running(self, readings: Iterator[sampler.Readings]) -> Iterator[sampler.Readings]:

@@ -20,7 +20,6 @@ from pooldeck_server.runs.models import Run
 from pooldeck_server.search.keys import EITHER, FIELD, FIELDS, METRICS, PARAMS, Key
 from pooldeck_server.search.table import ABSENT
 from pooldeck_server.web.pages import server_address
-from pooldeck_server.web.timeline import rough
 
 VALUE_CHARS = 2000
 
@@ -52,7 +51,7 @@ STATE_ICONS = {
 register.filter("bytes", lambda size: "Unavailable" if size is None else units.format_bytes(size))
 register.filter("counted", units.counted)
 register.filter("duration", units.format_duration)
-register.filter("rough", rough)
+register.filter("rough", units.rough)
 register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
 register.filter("gpu_hours", selectors.gpu_hours)

@@ -9,6 +9,7 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from pooldeck.protocol.jobs import CYCLE, INTERRUPTIBLE
+from pooldeck.protocol.units import rough
 from pooldeck_server.accounts.selectors import projects
 from pooldeck_server.database import consistent_read
 from pooldeck_server.pools import selectors
@@ -18,7 +19,7 @@ from pooldeck_server.runs.selectors import queued_jobs
 from pooldeck_server.scheduling import timeline
 from pooldeck_server.scheduling.policy.model import Need
 from pooldeck_server.web.pages import caller_of
-from pooldeck_server.web.timeline import Timeline, lay_out, rough
+from pooldeck_server.web.timeline import Timeline, lay_out
 
 RANGES = {"10m": 600, "2h": 7200, "12h": 12 * 3600, "2d": 2 * 86400}
 # For one pool by itself, and for each of several.
