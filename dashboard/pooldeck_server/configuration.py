@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+import re
 import secrets
+from email.utils import parseaddr
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pooldeck.client import config
 from pooldeck.errors import PooldeckError
@@ -112,4 +114,34 @@ def redis_url(name: str) -> str:
         parse_url(text(name))
     except ValueError:
         raise PooldeckError(f"{name} is not like redis://:PASSWORD@HOST:6379. Correct or unset it.") from None
+    return text(name)
+
+
+def currency(name: str) -> str:
+    if not re.fullmatch("[A-Z]{3}", code := text(name).upper() or "USD"):
+        raise PooldeckError(f"{name}={text(name)} is not a code of three letters, such as EUR. Correct or unset it.")
+    return code
+
+
+def smtp(name: str) -> dict[str, Any]:
+    """The arguments of Django's SMTP back end. A password is never sent without TLS."""
+    if not text(name):
+        return {}
+    try:
+        url = urlsplit(text(name))
+        is_tls, has_login = url.scheme == "smtps", bool(url.username)
+        port = url.port or (465 if is_tls else 587 if has_login else 25)
+    except ValueError:
+        url = urlsplit("")
+    if url.scheme not in ("smtp", "smtps") or not url.hostname or url.path.strip("/") or url.query or url.fragment:
+        raise PooldeckError(
+            f"{name} is not like smtp://USER:PASSWORD@HOST:587, with the password percent-encoded. Correct or unset it."
+        )
+    login = {"username": unquote(url.username or ""), "password": unquote(url.password or "")}
+    return {"host": url.hostname, "port": port, **login, "use_ssl": is_tls, "use_tls": has_login and not is_tls}
+
+
+def sender(name: str, is_needed: bool) -> str:
+    if (is_needed or text(name)) and not re.fullmatch(r"[^@\s]+@[^@\s]+", parseaddr(text(name))[1]):
+        raise PooldeckError(f"Set {name} to the address that alerts come from, such as pooldeck@example.com.")
     return text(name)

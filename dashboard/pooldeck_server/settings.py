@@ -20,6 +20,9 @@ KEEP_RUNS_DAYS = given.number("POOLDECK_KEEP_RUNS_DAYS", 0, lowest=0)
 KEEP_ARTIFACTS_DAYS = given.number("POOLDECK_KEEP_ARTIFACTS_DAYS", 0, lowest=0)
 STORAGE = given.bucket("POOLDECK_STORAGE")
 REDIS_URL = given.redis_url("POOLDECK_REDIS_URL")
+CURRENCY = given.currency("POOLDECK_CURRENCY")
+SMTP = given.smtp("POOLDECK_SMTP_URL")
+MAIL_FROM = given.sender("POOLDECK_MAIL_FROM", is_needed=bool(SMTP))
 
 PUBLIC_URL = given.public_url("POOLDECK_PUBLIC_URL")
 _public = urlsplit(PUBLIC_URL)
@@ -65,8 +68,11 @@ INSTALLED_APPS = [
     "pooldeck_server.pools",
     "pooldeck_server.environments",
     "pooldeck_server.storage",
+    "pooldeck_server.alerts",
     "pooldeck_server.runs",
     "pooldeck_server.steps",
+    "pooldeck_server.findings",
+    "pooldeck_server.health",
     "pooldeck_server.telemetry",
     "pooldeck_server.artifacts",
     "django.contrib.admin",

@@ -146,7 +146,7 @@ class PlayedAgent:
 
     @property
     def wanted(self):
-        return agents.wanted(self.link).assignments
+        return agents.wanted(self.link, self.cluster.now).assignments
 
 
 class PlayedRun:
@@ -169,7 +169,7 @@ class PlayedRun:
 
     @property
     def assignment(self):
-        wanted = agents.wanted(self._link).assignments
+        wanted = agents.wanted(self._link, self.cluster.now).assignments
         return next(one for one in wanted if one.attempt == str(self.attempt.uuid))
 
     @property

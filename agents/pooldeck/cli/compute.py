@@ -1,4 +1,4 @@
-"""Commands for the queue and the nodes."""
+"""Commands for the queue, the nodes and their GPUs."""
 
 import time
 from typing import Annotated, Any
@@ -14,7 +14,8 @@ from pooldeck.protocol.names import clean_name
 OnlyPool = Annotated[str | None, typer.Option(help="Only this pool's.")]
 NodeName = Annotated[str, typer.Argument(metavar="NODE", help="The node's name.")]
 NodePool = Annotated[str | None, typer.Option(help="Its pool, if several have a node of that name.")]
-Reason = Annotated[str | None, typer.Option(help="Shown with the node.")]
+Reason = Annotated[str | None, typer.Option(help="Shown with it.")]
+OnlyGpu = Annotated[int | None, typer.Option(metavar="INDEX", help="Only this GPU of the node.")]
 
 
 def queue(pool: OnlyPool = None, as_json: AsJson = False) -> None:
@@ -29,6 +30,18 @@ def nodes(pool: OnlyPool = None, as_json: AsJson = False) -> None:
     page = _collect(connect(), "nodes/", pool)
     page["results"].sort(key=lambda node: (node["pool"], node["name"]))
     _show(page, "nodes", "No nodes yet. `pooldeck agent --pool NAME` adds the machine that it runs on.", as_json)
+
+
+def gpus(pool: OnlyPool = None, as_json: AsJson = False) -> None:
+    """List the GPUs of agents' nodes with their health, the fastest of each pool first."""
+    page = _collect(connect(), "gpus/", pool)
+
+    def rank(gpu: dict[str, Any]) -> tuple[Any, ...]:
+        measurement = (gpu["health"] or {}).get("measurement") or {}
+        return gpu["pool"], -measurement.get("squarings_per_second", 0), gpu["node"], gpu["index"]
+
+    page["results"].sort(key=rank)
+    _show(page, "gpus", "No agent has reported a GPU. `pooldeck doctor` on a node says why.", as_json)
 
 
 def _collect(api: Api, path: str, pool: str | None) -> dict[str, Any]:
@@ -61,9 +74,14 @@ def priority(
         print(f"Run {changed['number']} has priority {value}.")
 
 
-def cordon(node: NodeName, pool: NodePool = None, reason: Reason = None, as_json: AsJson = False) -> None:
-    """Give a node no new jobs. Those that run there go on."""
+def cordon(
+    node: NodeName, gpu: OnlyGpu = None, pool: NodePool = None, reason: Reason = None, as_json: AsJson = False
+) -> None:
+    """Give a node, or one of its GPUs, no new jobs. Those that run there go on."""
     api = connect()
+    if gpu is not None:
+        _confirm_gpu(api.post(f"{_gpu_path(api, node, pool, gpu)}cordon/", reason=reason), "takes no new jobs", as_json)
+        return
     changed = api.post(f"{_path_of(api, node, pool)}cordon/", reason=reason)
     _confirm(changed, "takes no new jobs", as_json)
 
@@ -89,13 +107,28 @@ def drain(
     _confirm(changed, f"is {changed['cordon']}", as_json)
 
 
-def uncordon(node: NodeName, pool: NodePool = None, as_json: AsJson = False) -> None:
-    """Let a cordoned or drained node take jobs again."""
+def uncordon(node: NodeName, gpu: OnlyGpu = None, pool: NodePool = None, as_json: AsJson = False) -> None:
+    """Let a cordoned or drained node, or a cordoned GPU, take jobs again."""
     api = connect()
+    if gpu is not None:
+        _confirm_gpu(api.post(f"{_gpu_path(api, node, pool, gpu)}uncordon/"), "takes jobs again", as_json)
+        return
     _confirm(api.post(f"{_path_of(api, node, pool)}uncordon/"), "takes jobs again", as_json)
 
 
 def _path_of(api: Api, name: str, pool: str | None) -> str:
+    return f"nodes/{_node(api, name, pool)['id']}/"
+
+
+def _gpu_path(api: Api, name: str, pool: str | None, index: int) -> str:
+    node = _node(api, name, pool)
+    for gpu in api.collect("gpus/", pool=node["pool"], node=node["name"])["results"]:
+        if gpu["index"] == index:
+            return f"gpus/{gpu['id']}/"
+    raise PooldeckError(f"Node {node['name']} has no GPU {index}. `pooldeck gpus` lists them.")
+
+
+def _node(api: Api, name: str, pool: str | None) -> dict[str, Any]:
     found = api.collect("nodes/", name=clean_name(name, "node"), pool=pool)["results"]
     if not found:
         raise PooldeckError(
@@ -103,7 +136,11 @@ def _path_of(api: Api, name: str, pool: str | None) -> str:
         )
     if len(found) > 1:
         raise PooldeckError(f"Pools {', '.join(node['pool'] for node in found)} each have a node {name}. Add --pool.")
-    return f"nodes/{found[0]['id']}/"
+    return found[0]
+
+
+def _confirm_gpu(gpu: dict[str, Any], outcome: str, as_json: bool) -> None:
+    print_json(gpu) if as_json else print(f"GPU {gpu['index']} of node {gpu['node']} {outcome}.")
 
 
 def _confirm(node: dict[str, Any], outcome: str, as_json: bool) -> None:

@@ -82,3 +82,45 @@ def _pool_row(pool: Shape) -> list[Any]:
         pool["queued_jobs"],
         Text(", ".join(note for note, holds in notes.items() if holds)),
     ]
+
+
+def gpus(items: list[Shape]) -> Table:
+    return plain_table(["Pool", "Node", "GPU", "Model", "Squarings/s", "Health"], map(_gpu_row, items))
+
+
+def _gpu_row(gpu: Shape) -> list[Any]:
+    health = gpu["health"] or {"measurement": None, "trouble_reason": "", "failure": ""}
+    rate = health["measurement"] and health["measurement"]["squarings_per_second"]
+    if gpu["cordon"]:
+        words = Text(inert(f"cordoned. {gpu['cordon_reason']}".strip(". ")), "yellow")
+    elif health["trouble_reason"] or health["failure"]:
+        words = Text(inert(health["trouble_reason"] or f"not checked. {health['failure']}"), "yellow")
+    else:
+        words = Text("simulated" if gpu["simulated"] else "no fault known" if rate else "not checked yet", "dim")
+    return [gpu["pool"], gpu["node"], gpu["index"], gpu["model"], rate, words]
+
+
+def usage(report: Shape) -> Table:
+    by, total = report["by"], report["total"]
+
+    def row(name: Any, figures: Shape) -> list[Any]:
+        cost = None if figures["cost"] is None else f"{figures['cost']:,.2f} {report['currency']}"
+        return [name, float(figures["gpu_hours"]), figures["idle_gpu_hours"], figures["kwh"], cost]
+
+    names = (f"{one['run']} {one['title']}" if by == "run" else one[by] or "(no pool)" for one in report["results"])
+    rows = [*map(row, names, report["results"]), row(Text("Total", "bold"), total)]
+    table = plain_table([f"By {by}", "GPU-hours", "Idle", "kWh", "Cost"], rows)
+    if total["simulated_gpu_hours"]:
+        table.caption, table.caption_justify = "Some are of simulated GPUs.", "left"
+    return table
+
+
+def recipients(items: list[Shape]) -> Table:
+    rows = (
+        [
+            *(one["id"], one["name"], one["channel"], "yours" if one["user"] else one["project"] or "all"),
+            *(", ".join(one["kinds"]), one["trouble"]),
+        ]
+        for one in items
+    )
+    return plain_table(["Number", "Recipient", "Channel", "Runs", "Alerts", "Trouble"], rows)

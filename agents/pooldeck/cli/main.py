@@ -5,6 +5,7 @@ import typer
 from pooldeck import __version__
 from pooldeck.cli import (
     access,
+    alerts,
     compute,
     environments,
     experiments,
@@ -16,6 +17,7 @@ from pooldeck.cli import (
     reports,
     secrets,
     server,
+    usage,
 )
 from pooldeck.errors import exit_with_one_line
 
@@ -55,21 +57,23 @@ for report in (
     *(experiments.train, experiments.experiments),
     *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
     *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, compute.queue, compute.nodes),
-    *(compute.cordon, compute.drain, compute.uncordon, node.install_torch, server.move_to_postgres),
+    *(compute.gpus, compute.cordon, compute.drain, compute.uncordon, usage.usage, node.doctor, node.install_torch),
+    server.move_to_postgres,
 ):
     app.command()(report)
 env = new_app("Read, lock, check and build environments.")
 for verb in (environments.inspect, environments.lock, environments.check, environments.build):
     env.command()(verb)
 app.add_typer(env, name="env")
-pool = new_app("Create, test and change pools.")
-for name, verb in pools.COMMANDS.items():
-    pool.command(name)(verb)
-app.add_typer(pool, name="pool")
-secret = new_app("Keep secrets for a project's tasks.")
-for name, verb in secrets.COMMANDS.items():
-    secret.command(name)(verb)
-app.add_typer(secret, name="secret")
+for noun, purpose, verbs in (
+    ("pool", "Create, test and change pools.", pools.COMMANDS),
+    ("secret", "Keep secrets for a project's tasks.", secrets.COMMANDS),
+    ("alerts", "Choose who is told when a run fails or a node is unhealthy.", alerts.COMMANDS),
+):
+    group = new_app(purpose)
+    for name, verb in verbs.items():
+        group.command(name)(verb)
+    app.add_typer(group, name=noun)
 # A negative number is no option.
 app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
 app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(server.manage)

@@ -17,8 +17,11 @@ Settings = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Repeat a key for a list; leave out its value for the default."),
 ]
 # The pool's own; any other key is its back end's.
-_OF_ALL = ("access", "registry", "base_image", "grace_seconds", "dedicated_gpus")
-_OF_AGENTS = ("runs_images_on_host", "lease_seconds", "period_seconds", "cycle_seconds", "cycle_share_percent")
+_OF_ALL = ("access", "registry", "base_image", "grace_seconds", "dedicated_gpus", "price", "stop_idle_minutes")
+_OF_AGENTS = (
+    *("runs_images_on_host", "lease_seconds", "period_seconds", "cycle_seconds", "cycle_share_percent"),
+    *("check_hours", "check_seconds", "cordons_slow_gpus"),
+)
 _GENERAL = (*_OF_ALL, *_OF_AGENTS)
 
 

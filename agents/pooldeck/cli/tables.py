@@ -35,6 +35,10 @@ _RIGHT_ALIGNED = {
     "Squarings/s",
     "TFLOP/s",
     "Completed",
+    "GPU-hours",
+    "Idle",
+    "kWh",
+    "Cost",
 }
 
 
@@ -119,6 +123,7 @@ def run_details(run: Shape) -> Group:
         "Cause": run["cause"],
         "Waiting": run["waiting_reason"],
         "Warnings": "\n".join(run["warnings"]),
+        "Findings": "\n".join(_findings(run)),
         **_job_facts(run),
         "Command": format_command(run["command"]),
         "Parameters": ", ".join(f"{name}={value}" for name, value in flattened(run["params"])),
@@ -141,6 +146,15 @@ def run_details(run: Shape) -> Group:
         rows = ([name, *(summary[column] for column in columns)] for name, summary in run["summary"].items())
         parts += ["", plain_table(["Metric", *map(str.capitalize, columns)], rows)]
     return Group(*parts)
+
+
+def _findings(run: Shape) -> list[str]:
+    return [
+        f"{task['name']}: {finding['message']}" if len(run["tasks"]) > 1 else finding["message"]
+        for task in run["tasks"]
+        for attempt in task["attempts"]
+        for finding in attempt["findings"]
+    ]
 
 
 def _job_facts(run: Shape) -> Shape:

@@ -18,6 +18,7 @@ from pooldeck_server.api.shapes.accounts import IssuedTokenSerializer
 from pooldeck_server.api.shapes.telemetry import SeriesRange, SeriesSerializer
 from pooldeck_server.backends import connection_test, liveness
 from pooldeck_server.errors import Forbidden, NotFound
+from pooldeck_server.health import actions as health
 from pooldeck_server.pools import actions, joining, selectors, setup
 from pooldeck_server.pools.filters import NodeFilter, PoolFilter
 from pooldeck_server.pools.models import JoinToken, Node, Pool
@@ -93,7 +94,7 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
             change["submitters"] = [user_named(username) for username in change["submitters"]]
         if "quotas" in change:
             change["quotas"] = {project_named(self.caller, name): gpus for name, gpus in change["quotas"].items()}
-        setup.change_pool(self.caller, self.get_object(), **change)
+        health.change_pool(self.caller, self.get_object(), **change)
         return self.retrieve(request)
 
     @extend_schema(responses=shapes.PoolEventSerializer(many=True), filters=False)

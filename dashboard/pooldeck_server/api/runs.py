@@ -41,7 +41,7 @@ def detailed(
 ) -> Response:
     run = selectors.one_of(table.with_sizes(caller_of(request)), str(reference))
     prefetch_related_objects(
-        [run], "jobs", "tasks__job", *(f"tasks__attempts__{name}" for name in ("node", "gpus", "stream"))
+        [run], "jobs", "tasks__job", *(f"tasks__attempts__{name}" for name in ("node", "gpus", "stream", "findings"))
     )
     context = {"request": request, "summaries": telemetry.summaries([run])}
     return Response(shape(run, context=context).data, status)

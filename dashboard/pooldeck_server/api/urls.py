@@ -11,9 +11,11 @@ from rest_framework.routers import SimpleRouter
 from pooldeck.protocol import engines
 from pooldeck_server.api import (
     accounts,
+    alerts,
     artifacts,
     environments,
     files,
+    gpus,
     jobs,
     pools,
     records,
@@ -21,6 +23,7 @@ from pooldeck_server.api import (
     runs,
     scripts,
     secrets,
+    usage,
 )
 
 app_name = "api"
@@ -44,6 +47,9 @@ router.register("locks", environments.LockViewSet, "lock")
 router.register("builds", environments.BuildViewSet, "build")
 router.register("pools", pools.PoolViewSet, "pool")
 router.register("nodes", pools.NodeViewSet, "node")
+router.register("gpus", gpus.GpuViewSet, "gpu")
+router.register("alerts", alerts.AlertViewSet, "alert")
+router.register("alert-recipients", alerts.RecipientViewSet, "recipient")
 router.register("projects", accounts.ProjectViewSet, "project")
 router.register("users", accounts.UserViewSet, "user")
 router.register("tokens", accounts.TokenViewSet, "token")
@@ -68,6 +74,8 @@ urlpatterns = [
     *router.urls,
     path("series/", records.compared_series, name="series"),
     path("names/", runs.names, name="names"),
+    path("usage/", usage.usage),
+    path("usage/export/", usage.usage_export, name="usage-export"),
     path("benchmarks/", jobs.benchmarks),
     path("me/", accounts.me),
     path("sign-in-links/", accounts.sign_in_links),

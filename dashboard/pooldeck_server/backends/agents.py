@@ -7,12 +7,15 @@ from django.db.models import F
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, unwrap
+from pooldeck.protocol.health import Checked, Conditions
 from pooldeck.protocol.messages import Ack, Heard, Hello, Missing, Status, Wanted
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
 from pooldeck_server.backends import assignments, liveness
 from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Refused
+from pooldeck_server.health import reports as health
+from pooldeck_server.health.selectors import checks
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Gpu, Node
@@ -53,7 +56,9 @@ def _node(link: Link) -> Node:
 def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
     """With the status that follows the hello, so that no task is placed before outside use is known."""
     node = _node(link)
+    former = (node.driver, node.gpu_error)
     inventory.record(node, hello)
+    health.greeted(node, *former, now)
     heard = take_status(link, status, now)
     if node.connection != link.connection:
         Node.objects.filter(pk=node.pk).update(connection=link.connection)
@@ -66,15 +71,19 @@ def take_status(link: Link, status: Status, now: datetime) -> Heard:
     node = _node(link)
     node.last_seen_at = now
     node.clock_skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
-    quick_save(node, "last_seen_at", "clock_skew_seconds")
-    if node.silent:
-        liveness.mark_returned(node, now)
+    if node.checking != status.checking[:100]:
+        live.changed(live.POOLS)
+    node.checking, node.gpu_activity = status.checking[:100], {}
     host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
     readings = {name: value for name, value in host.items() if value is not None}
     for gpu in quick_filter(Gpu, node=node.pk, present=True, simulated=False):
         if gpu.uuid in status.gpus:
             readings |= status.gpus[gpu.uuid].series(gpu.index)
+            node.gpu_activity[gpu.index] = status.gpus[gpu.uuid].utilization_percent
         _note_occupation(gpu, status.occupied.get(gpu.uuid, "")[:100])
+    quick_save(node, "last_seen_at", "clock_skew_seconds", "gpu_activity", "checking")
+    if node.silent:
+        liveness.mark_returned(node, now)
     ingest.store_node_readings(node, readings, now)
     return Heard(status.sent_at)
 
@@ -84,6 +93,14 @@ def _note_occupation(gpu: Gpu, occupied_by: str) -> None:
         Gpu.objects.filter(pk=gpu.pk).update(occupied_by=occupied_by)
         if not (occupied_by and gpu.occupied_by):
             live.changed(live.POOLS)
+
+
+def take_conditions(link: Link, conditions: Conditions, now: datetime) -> None:
+    health.take_conditions(_node(link), conditions, now)
+
+
+def take_check(link: Link, checked: Checked, now: datetime) -> None:
+    health.take_check(_node(link), checked, now)
 
 
 def take_batch(link: Link, message: bytes, now: datetime) -> Ack | None:
@@ -122,11 +139,11 @@ def part(link: Link) -> None:
         record_event(node.pool_id, f"{node.name} disconnected.", node=node)
 
 
-def wanted(link: Link) -> Wanted:
+def wanted(link: Link, now: datetime) -> Wanted:
     node = _node(link)
     if not node.connection:
         raise Refused("The other servers took this one for dead, with its sockets.", GIVEN_UP)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
     attempts = open_attempts().filter(node=node).select_related(*assignments.RELATED)
-    return Wanted([assignments.of(attempt) for attempt in attempts.prefetch_related("gpus")])
+    return Wanted([assignments.of(attempt) for attempt in attempts.prefetch_related("gpus")], checks(node, now))

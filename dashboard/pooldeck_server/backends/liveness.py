@@ -12,6 +12,8 @@ from django.utils import timezone
 from pooldeck.protocol.batch import Ended
 from pooldeck_server import live
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.alerts import raising
+from pooldeck_server.health import cordons
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Node
@@ -50,6 +52,7 @@ def mark_silent_nodes(now: datetime, listening_since: datetime) -> None:
         for node in overdue:
             message = f"{node.name} has been silent for {settings.LOST_AFTER_SECONDS:g} s."
             record_event(node.pool_id, message, node=node, warning=True)
+            raising.about_node(node, "silent", f"{message} Check the machine, its network and its agent.", now)
             # Before the silence settles those runs for good.
             for attempt in open_attempts().filter(node=node, task__job__stop=Job.Stop.FAILED):
                 gangs.note_loss(Job.objects.get(tasks=attempt.task_id), attempt, now)
@@ -90,7 +93,7 @@ def _expire(attempt: Attempt, now: datetime) -> None:
     unheard = Q(node__last_seen_at=attempt.node.last_seen_at) if attempt.node else Q(last_seen_at=attempt.last_seen_at)
     if still := open_attempts().filter(unheard, pk=attempt.pk).first():
         reports.ended(still, Ended("node_lost", message=gangs.loss_of(attempt)), now)
-        ingest.seal_silent(still)
+        ingest.seal_silent(still, now)
 
 
 def _is_missed_by_its_gang(attempt: Attempt, now: datetime, listening_since: datetime) -> bool:
@@ -115,7 +118,7 @@ def mark_silent_scripts(now: datetime, listening_since: datetime) -> None:
         for attempt in overdue:
             Attempt.objects.filter(pk=attempt.pk).update(silent=True)
             states.settle(Task.objects.filter(pk=attempt.task_id), now)
-            ingest.seal_silent(attempt)
+            ingest.seal_silent(attempt, now)
 
 
 def mark_returned(node: Node, now: datetime) -> None:
@@ -147,5 +150,6 @@ def retire(node: Node, cause: str, now: datetime) -> bool:
             Job.objects.filter(pk=job.pk).update(not_before=now + longest_life(job), delay_reason=_REMOVED_NODE)
         reports.ended(attempt, Ended("node_removed", message=cause), now)
     inventory.update_account_sharing(node.pool)
+    cordons.reconcile(node.pool)
     live.changed(live.agent_topic(node.pk))
     return True

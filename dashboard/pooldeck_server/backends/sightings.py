@@ -95,7 +95,7 @@ def _end(known: Job, number: int, rank: Rank | None, now: datetime, if_unclaimed
     if _earns_another_go(job, ended):
         gangs.take_back(job, ended.message, now)
     attempt.host = attempt.host or (rank.host if rank else "")
-    ingest.seal_silent(attempt)
+    ingest.seal_silent(attempt, now)
     reports.ended(attempt, ended, now)
 
 

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any
 
+from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
@@ -25,7 +28,11 @@ _SETTING_WORDS = {
     "cycle_seconds": "a cycle job's time to {} s",
     "cycle_share_percent": "cycle jobs' share to {}%",
     "dedicated_gpus": "the GPUs for dedicated jobs to {}",
+    "check_hours": "the hours between checks of a GPU to {}",
+    "check_seconds": "the length of a GPU's check to {} s",
+    "stop_idle_minutes": "the minutes for which a job may leave its GPUs idle to {}",
 }
+_SWITCH_WORDS = {"runs_images_on_host": "running image tasks on the host", "cordons_slow_gpus": "cordoning slow GPUs"}
 
 
 def record_event(
@@ -69,30 +76,23 @@ def update_pool(
     pool: Pool,
     *,
     access: str | None = None,
-    runs_images_on_host: bool | None = None,
     registry: str | None = None,
     base_image: str | None = None,
     submitters: Iterable[User] | None = None,
     quotas: Mapping[Project, int | None] | None = None,
-    **numbers: int | None,
+    **plain: Any,
 ) -> None:
-    """`numbers` are among `Pool.RANGES`. A quota of None is lifted; projects that are not named keep theirs."""
+    """`plain` are switches, or among `Pool.RANGES`. A quota of None is lifted; other projects keep theirs."""
     caller.require_admin()
     pool.refresh_from_db()
     if access and access != pool.access:
         pool.access = access
         record_event(pool.pk, f"{caller.user} set who may submit: {pool.get_access_display().lower()}.")
-    if runs_images_on_host not in (None, pool.runs_images_on_host):
-        pool.runs_images_on_host = bool(runs_images_on_host)
-        switch = "on" if runs_images_on_host else "off"
-        record_event(pool.pk, f"{caller.user} turned {switch} running image tasks on the host.")
     _set_baking(caller, pool, registry, base_image)
-    changes = {name: value for name, value in numbers.items() if value != getattr(pool, name)}
+    changes = {name: value for name, value in plain.items() if value != getattr(pool, name)}
     for name, value in changes.items():
         setattr(pool, name, value)
-        record_event(
-            pool.pk, f"{caller.user} set {_SETTING_WORDS[name].format('no limit' if value is None else value)}."
-        )
+        record_event(pool.pk, f"{caller.user} {_change_words(name, value)}.")
     if 100 * pool.cycle_seconds > pool.cycle_share_percent * pool.period_seconds:
         raise Refused(
             f"A cycle job of {pool.cycle_seconds} s would not fit into {pool.cycle_share_percent}% of a period of "
@@ -106,6 +106,21 @@ def update_pool(
             _set_quota(caller, pool, project, gpus)
     pool.save()
     live.changed(live.POOLS)
+
+
+def _change_words(name: str, value: Any) -> str:
+    if name in _SWITCH_WORDS:
+        return f"turned {'on' if value else 'off'} {_SWITCH_WORDS[name]}"
+    return f"set {_SETTING_WORDS[name].format('no limit' if value is None else value)}"
+
+
+def set_price(caller: Caller, pool: Pool, per_gpu_hour: Decimal | None, today: date) -> None:
+    caller.require_admin()
+    latest = pool.prices.last()
+    if per_gpu_hour != (latest.per_gpu_hour if latest else None):
+        pool.prices.update_or_create(set_on=today, defaults={"per_gpu_hour": per_gpu_hour})
+        price = "none" if per_gpu_hour is None else f"{per_gpu_hour.normalize():f} {settings.CURRENCY}"
+        record_event(pool.pk, f"{caller.user} set the price of a GPU-hour to {price}.")
 
 
 def _set_quota(caller: Caller, pool: Pool, project: Project, gpus: int | None) -> None:
@@ -130,6 +145,7 @@ def set_cordon(caller: Caller, node: Node, cordon: str, reason: str = "") -> Non
             cordon
         ]
         record_event(node.pool_id, f"{caller.user} {verb} {node.name}{f': {reason}' if reason else '.'}", node=node)
+        live.changed(live.agent_topic(node.pk))
 
 
 @transaction.atomic

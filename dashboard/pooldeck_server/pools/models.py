@@ -1,4 +1,5 @@
 import uuid
+from decimal import Decimal
 
 from django.db import models
 from django.utils import timezone
@@ -20,7 +21,12 @@ class Pool(models.Model):
         "cycle_seconds": (1, 86400),
         "cycle_share_percent": (1, 100),
         "dedicated_gpus": (0, MOST_GPUS),
+        "check_hours": (0, 30 * 24),
+        "check_seconds": (1, 600),
+        "stop_idle_minutes": (10, 7 * 24 * 60),
     }
+    # Those that may be None.
+    OPTIONAL = ("dedicated_gpus", "stop_idle_minutes")
 
     class Backend(models.TextChoices):
         AGENTS = "agents", "Agents"
@@ -62,6 +68,11 @@ class Pool(models.Model):
     cycle_share_percent = models.PositiveIntegerField(default=50)
     # The most that dedicated jobs may hold together.
     dedicated_gpus = models.PositiveIntegerField(null=True)
+    # How often and how long idle GPUs are benchmarked. 0 hours means never.
+    check_hours = models.PositiveIntegerField(default=24)
+    check_seconds = models.PositiveIntegerField(default=10)
+    cordons_slow_gpus = models.BooleanField(default=False)
+    stop_idle_minutes = models.PositiveIntegerField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
@@ -85,10 +96,32 @@ class Pool(models.Model):
     def has_simulated_gpus(self) -> bool:
         return any(shape.simulated for shape in self.shapes.all())
 
+    @property
+    def price(self) -> Decimal | None:
+        """Of a GPU-hour, today."""
+        return next((price.per_gpu_hour for price in reversed(self.prices.all())), None)
+
     def admits(self, user: User) -> bool:
         if user.is_superuser or self.access == self.Access.MEMBERS:
             return user.is_active
         return self.access == self.Access.LISTED and user.is_active and user in self.submitters.all()
+
+
+class Price(models.Model):
+    """It holds from its day until the next one's. A pool's first also holds for all earlier days."""
+
+    DIGITS, DECIMALS = 12, 4
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="prices")
+    set_on = models.DateField()
+    per_gpu_hour = models.DecimalField(max_digits=DIGITS, decimal_places=DECIMALS, null=True)
+
+    class Meta:
+        ordering = ["set_on"]
+        constraints = [models.UniqueConstraint(fields=["pool", "set_on"], name="one_price_per_day")]
+
+    def __str__(self) -> str:
+        return f"The price of {self.pool} from {self.set_on}"
 
 
 class Quota(models.Model):
@@ -179,6 +212,9 @@ class Node(models.Model):
     cordon_reason = models.TextField(blank=True)
     clock_skew_seconds = models.FloatField(default=0)
     unreadable_messages = models.PositiveBigIntegerField(default=0)
+    # From its latest heartbeat: each GPU's utilisation by index, and the UUID of the one that it is benchmarking.
+    gpu_activity = models.JSONField(default=dict)
+    checking = models.TextField(blank=True)
 
     shape = models.ForeignKey(NodeShape, models.SET_NULL, null=True, related_name="nodes")
     agent_version = models.TextField(blank=True)
@@ -223,6 +259,10 @@ class Node(models.Model):
 
 
 class Gpu(models.Model):
+    class Cordon(models.TextChoices):
+        AUTOMATIC = "automatic"
+        ADMIN = "admin"
+
     node = models.ForeignKey(Node, models.CASCADE, related_name="gpus")
     uuid = models.TextField()
     index = models.PositiveIntegerField()
@@ -235,6 +275,9 @@ class Gpu(models.Model):
     present = models.BooleanField(default=True)
     # What the driver sees on it, whether or not that is one of our tasks.
     occupied_by = models.TextField(blank=True)
+    # It then gets no new job but a benchmark.
+    cordon = models.CharField(max_length=16, choices=Cordon, blank=True)
+    cordon_reason = models.TextField(blank=True)
 
     class Meta:
         ordering = ["index"]

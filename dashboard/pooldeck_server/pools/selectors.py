@@ -4,7 +4,7 @@ from django.db.models import Exists, OuterRef, Prefetch, QuerySet
 
 from pooldeck_server.accounts import secrets
 from pooldeck_server.errors import NotFound
-from pooldeck_server.pools.models import JoinToken, Node, NodeShape, Pool
+from pooldeck_server.pools.models import Gpu, JoinToken, Node, NodeShape, Pool
 
 
 def nodes() -> QuerySet[Node]:
@@ -14,7 +14,7 @@ def nodes() -> QuerySet[Node]:
 
 def pools() -> QuerySet[Pool]:
     return Pool.objects.prefetch_related(
-        "shapes", "submitters", "quotas__project", Prefetch("nodes", nodes())
+        "shapes", "prices", "submitters", "quotas__project", Prefetch("nodes", nodes())
     ).order_by("name")
 
 
@@ -38,6 +38,13 @@ def node_named(pool: Pool, name: str) -> Node:
     if node is None:
         raise NotFound(f"Pool {pool.name} has no node named {name[:80]!r}. Compute > Nodes lists them.")
     return node
+
+
+def gpu_of(node: Node, index: int) -> Gpu:
+    gpu = node.gpus.filter(present=True, index=index).first()
+    if gpu is None:
+        raise NotFound(f"Node {node.name} has no GPU {index}. `pooldeck gpus` lists them.")
+    return gpu
 
 
 def node_with_credential(secret: str) -> Node | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import ProtectedError
+from django.utils import timezone
 
 from pooldeck.protocol.names import clean_name, one_line
 from pooldeck_server import live
@@ -12,7 +13,7 @@ from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.configuration import require_extra
 from pooldeck_server.errors import Conflict
 from pooldeck_server.pools import backend_settings
-from pooldeck_server.pools.actions import record_event, update_pool
+from pooldeck_server.pools.actions import record_event, set_price, update_pool
 from pooldeck_server.pools.models import NodeShape, Pool
 
 SHAPES = 200
@@ -50,6 +51,8 @@ def create_pool(caller: Caller, name: str, **kind: Any) -> Pool:
 @transaction.atomic
 def change_pool(caller: Caller, pool: Pool, settings: Mapping[str, Any] = {}, **general: Any) -> None:
     """`settings` are its back end's."""
+    if "price" in general:
+        set_price(caller, pool, general.pop("price"), timezone.now().date())
     update_pool(caller, pool, **general)
     if settings:
         _change_settings(caller, pool, settings)
@@ -78,7 +81,7 @@ def delete_pool(caller: Caller, pool: Pool) -> None:
         pool.nodes.all().delete()
         pool.delete()
     except ProtectedError:
-        raise Conflict(f"Runs have used pool {pool.name}, so it stays. Delete them, or close it to users.") from None
+        raise Conflict(f"Runs have used pool {pool.name}, so it stays. Close it to users instead.") from None
     live.changed(live.POOLS)
 
 

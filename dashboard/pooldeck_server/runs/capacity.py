@@ -40,7 +40,7 @@ class GpuSlot:
             return "booked"
         if not self.node.is_online or self.node.gpu_error:
             return "unavailable"
-        return "occupied" if self.gpu.occupied_by else "cordoned" if self.node.cordon else "free"
+        return "occupied" if self.gpu.occupied_by else "cordoned" if self.node.cordon or self.gpu.cordon else "free"
 
 
 @dataclass(frozen=True)

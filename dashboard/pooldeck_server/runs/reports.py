@@ -9,7 +9,7 @@ from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, Started
 from pooldeck.protocol.records import Facts
 from pooldeck_server import live
-from pooldeck_server.runs import gangs, states
+from pooldeck_server.runs import gangs, ledger, states
 from pooldeck_server.runs.models import Attempt, AttemptState, Job, Run, Task
 
 
@@ -47,6 +47,7 @@ def ended(attempt: Attempt, report: Ended, now: datetime) -> None:
     attempt.message, attempt.stderr_tail = report.message, report.stderr_tail
     attempt.save()
     Run.objects.filter(pk=attempt.run_id).update(ended_gpu_seconds=F("ended_gpu_seconds") + attempt.gpu_seconds)
+    ledger.book(attempt)
     if job := Job.objects.filter(tasks=attempt.task_id).first():
         gangs.note_exit(job, attempt, now)
     states.settle(Task.objects.filter(pk=attempt.task_id), now)

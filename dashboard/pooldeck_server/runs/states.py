@@ -7,6 +7,8 @@ from django.db.models import Max, Min, Q, QuerySet
 
 from pooldeck.protocol.units import format_duration
 from pooldeck_server import live
+from pooldeck_server.alerts import raising
+from pooldeck_server.alerts.models import Kind
 from pooldeck_server.runs.models import (
     FINAL_STATES,
     WAITING_STATES,
@@ -21,6 +23,7 @@ from pooldeck_server.runs.models import (
 
 # A run takes the first of these that any of its tasks has.
 _PRECEDENCE = (State.LOST, State.RUNNING, State.PAUSED, State.QUEUED, State.FAILED, State.CANCELLED, State.COMPLETED)
+_ALERTS = {State.FAILED: Kind.RUN_FAILED, State.LOST: Kind.RUN_LOST}
 
 
 def settle(tasks: QuerySet[Task], now: datetime, with_gang: bool = False) -> None:
@@ -127,3 +130,5 @@ def _settle_run(run: Run, now: datetime) -> None:
     run.save(update_fields=["state", "cause", "started_at", "ended_at"])
     if run.state != before:
         run.changes.create(state=run.state, cause=run.cause, at=now)
+        if run.state in _ALERTS:
+            raising.about_run(_ALERTS[run.state], run, run.cause, now)

@@ -74,6 +74,7 @@ def _place(job_id: int, seats: tuple[Seat, ...], now: datetime) -> bool:
         if use.node.cordon_reason == Node.SCALING_IN:
             return False
         gpus = [slot.gpu for slot in use.slots if slot.gpu.index in seat.gpus and slot.state in ("free", "cordoned")]
+        gpus = [gpu for gpu in gpus if job.only_gpu_id or not gpu.cordon]
         if len(gpus) < job.gpus or not use.has_room(job.millicpus, job.memory_bytes):
             return False
         given.append((use.node, gpus))

@@ -1,5 +1,6 @@
 """The thread that places jobs, and notices silent nodes and scripts."""
 
+import itertools
 import threading
 import time
 from datetime import datetime, timedelta
@@ -10,12 +11,14 @@ from django.utils import timezone
 from pooldeck_server import live, metrics
 from pooldeck_server.backends import flows, liveness
 from pooldeck_server.database import is_shared, log_failure
+from pooldeck_server.runs import fleet
 from pooldeck_server.scheduling.dispatch import dispatch
 from pooldeck_server.scheduling.keepers import Keepers
 from pooldeck_server.servers import membership
 
 TICK_SECONDS = 1.0
 ROUND = timedelta(seconds=0.9)
+ROUNDS_PER_HEAT_MAP = 2
 BRIEF_SECONDS = 0.03
 # A longer gap between ticks means that the server was suspended, stalled or failing, or that another scheduled.
 DEAF_AFTER = timedelta(seconds=5)
@@ -27,6 +30,7 @@ class Scheduler:
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
         self._listening_since = self._last_tick = self._last_round = timezone.now()
+        self._rounds = itertools.count()
         self._keepers = Keepers(self._listening_since_by_now)
 
     def start(self) -> None:
@@ -72,6 +76,8 @@ class Scheduler:
             liveness.give_up_on_silent_runners(now, self._listening_since)
             self._keepers.update()
             flows.tidy(now, self._listening_since)
+            if next(self._rounds) % ROUNDS_PER_HEAT_MAP == 0:
+                fleet.publish()
             self._last_round = now
         self._last_tick = now
         dispatch(now)

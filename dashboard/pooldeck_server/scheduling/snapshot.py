@@ -57,11 +57,11 @@ def take(pool: Pool, now: datetime) -> Snapshot:
     seats, placed_at, booked = _seats(pool, nodes)
     clearing = _clearing(pool, booked, now)
     cards, leftovers = defaultdict(list), []
-    columns = ("pk", "node_id", "index", "model", "memory_bytes", "occupied_by")
-    for pk, node_id, index, model, memory, use in Gpu.objects.filter(node__pool=pool, present=True).values_list(
-        *columns
-    ):
-        cards[node_id].append(GpuState(index, model, memory, "" if pk in booked or pk in clearing else use))
+    columns = ("pk", "node_id", "index", "model", "memory_bytes", "occupied_by", "cordon")
+    present = Gpu.objects.filter(node__pool=pool, present=True)
+    for pk, node_id, index, model, memory, use, cordon in present.values_list(*columns):
+        outside_use = "" if pk in booked or pk in clearing else use
+        cards[node_id].append(GpuState(index, model, memory, outside_use, bool(cordon)))
         if pk in clearing and node_id in nodes:
             seat = Seat(nodes[node_id].name, (index,))
             leftovers.append(JobState(-pk, Need(), is_waiting=False, seats=(seat,), is_stopping=True))

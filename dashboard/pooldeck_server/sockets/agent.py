@@ -9,7 +9,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from pooldeck.protocol import messages
+from pooldeck.protocol import health, messages
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live, writer
 from pooldeck_server.backends import agents, liveness
@@ -22,6 +22,11 @@ from pooldeck_server.telemetry.ingest import OutOfOrder
 # With this many unanswered, the socket is no longer read, which holds the agent back.
 UNANSWERED_MESSAGES = 64
 TEXT_MESSAGE_CHARS = 512 * 1024
+_TAKERS: dict[type, Callable[..., None]] = {
+    messages.Missing: agents.take_missing,
+    health.Conditions: agents.take_conditions,
+    health.Checked: agents.take_check,
+}
 
 
 class AgentConsumer(Consumer):
@@ -62,8 +67,8 @@ class AgentConsumer(Consumer):
             return partial(agents.count_unreadable, link)
         if isinstance(message, messages.Hello):
             self._hello = message
-        elif isinstance(message, messages.Missing):
-            return partial(agents.take_missing, link, message, now)
+        elif take := _TAKERS.get(type(message)):
+            return partial(take, link, message, now)
         elif isinstance(message, messages.Status):
             hello, self._hello = self._hello, None
             return (
@@ -97,7 +102,7 @@ class AgentConsumer(Consumer):
         while True:
             self._wants_changed.clear()
             try:
-                await self.send(messages.dumps(await read(agents.wanted, link)))
+                await self.send(messages.dumps(await read(agents.wanted, link, timezone.now())))
             except Refused as refusal:
                 await self._refuse(refusal)
                 return

@@ -15,6 +15,7 @@ from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import User
 from pooldeck_server.database import consistent_read
 from pooldeck_server.errors import NotFound
+from pooldeck_server.runs import fleet
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
 from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read
@@ -170,7 +171,7 @@ def _resolve(caller: Caller, topic: str) -> Stream | StepCard | None:
     if view == step_cards.TOPIC and key == str((card := step_cards.card(caller, key)).pk):
         return card
     about, _, run_id = topic.rpartition("/")
-    if topic in (live.RUNS, live.POOLS, live.ENVIRONMENTS) or (
+    if topic in (live.RUNS, live.POOLS, live.ENVIRONMENTS, fleet.TOPIC) or (
         about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id
     ):
         return None
@@ -180,6 +181,8 @@ def _resolve(caller: Caller, topic: str) -> Stream | StepCard | None:
 @consistent_read()
 def _snapshot(caller: Caller, topic: str) -> str:
     source, view = _resolve(caller, topic), topic.partition("/")[0]
+    if topic == fleet.TOPIC:
+        return live.encode(topic, "snapshot", fleet.snapshot())
     if isinstance(source, StepCard):
         return live.encode(topic, "snapshot", step_cards.feed(source))
     return live.encode(topic, "snapshot", feeds.snapshot(view, source) if view in feeds.VIEWS else {})

@@ -14,15 +14,16 @@ from pooldeck.protocol.tracking import Description
 from pooldeck_server import live, metrics
 from pooldeck_server.database import OUTAGES, quick_filter, quick_save
 from pooldeck_server.errors import Refused
+from pooldeck_server.health import reports as health
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import descriptions, reports
 from pooldeck_server.runs.models import Attempt
-from pooldeck_server.telemetry import feeds, log_blocks, points, sealing
+from pooldeck_server.telemetry import feeds, log_blocks, points, review, sealing
 from pooldeck_server.telemetry.models import Stream
 
 log = logging.getLogger(__name__)
 
-_POINT_FIELDS = ("stored_seq", *points.STREAM_FIELDS)
+_POINT_FIELDS = ("stored_seq", "reviewed_ms", *points.STREAM_FIELDS)
 
 
 class OutOfOrder(Exception):
@@ -80,7 +81,7 @@ def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> Non
     if batch.started:
         reports.started(attempt, batch.started, now)
     batch.dropped += sum(not _describe(attempt, description) for description in batch.descriptions)
-    has_new_series = points.append(stream, batch)
+    has_new_series = points.append(stream, batch, now)
     block = log_blocks.append(stream, batch)
     stream.dropped_records = min(stream.dropped_records + batch.dropped, limits.INTEGER)
     feeds.publish(stream, batch, block)
@@ -89,6 +90,8 @@ def _apply(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> Non
     if batch.ended:
         sealing.seal(stream)
         reports.ended(attempt, batch.ended, now)
+        health.take_benchmark(attempt, now)
+    review.after_batch(stream, attempt, batch, now)
     quick_save(stream, *_POINT_FIELDS, "missing_batches", "dropped_records", "line_count", "last_line", "open_lines")
     # Cards and charts are laid out by the series that there are.
     if has_new_series or batch.dropped:
@@ -104,10 +107,11 @@ def _describe(attempt: Attempt, description: dict[str, Any]) -> bool:
     return True
 
 
-def seal_silent(attempt: Attempt) -> None:
+def seal_silent(attempt: Attempt, now: datetime) -> None:
     """It may never return, and unsealed points take several times the room."""
     stream = stream_of("attempt", attempt)
     sealing.seal(stream)
+    review.catch_up(stream, attempt, now)
     quick_save(stream, *_POINT_FIELDS)
 
 
@@ -119,7 +123,7 @@ def store_node_readings(node: Node, readings: dict[str, float], now: datetime) -
     batch = Batch(readings={name: Column() for name in readings})
     for name, value in readings.items():
         batch.readings[name].append(stream.stored_seq, time_ms, value)
-    if points.append(stream, batch):
+    if points.append(stream, batch, now):
         live.changed(live.POOLS)
     quick_save(stream, *_POINT_FIELDS)
     feeds.publish(stream, batch)

@@ -31,6 +31,8 @@ class Stream(models.Model):
     last_rejection = models.TextField(blank=True)
     missing_batches = models.BigIntegerField(default=0)
     dropped_records = models.BigIntegerField(default=0)
+    # Its readings up to this time have been judged and metered.
+    reviewed_ms = models.BigIntegerField(default=0)
 
     def __str__(self) -> str:
         return self.key

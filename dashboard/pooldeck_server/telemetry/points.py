@@ -1,10 +1,14 @@
 """Writing a batch's points: its series, its journal row and the run's summaries."""
 
+import itertools
+from datetime import datetime
+
 from django.db.models import F
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Batch, Column
 from pooldeck_server.database import rows_among, write_many
+from pooldeck_server.findings import actions as findings
 from pooldeck_server.runs.descriptions import note_names
 from pooldeck_server.runs.models import KnownName, Run
 from pooldeck_server.telemetry import journal, sealing
@@ -44,7 +48,7 @@ _SUMMARISE = f"""
 """
 
 
-def append(stream: Stream, batch: Batch) -> bool:
+def append(stream: Stream, batch: Batch, now: datetime) -> bool:
     """Return whether the batch began a new series. Past the limit on names, it drops and counts points.
 
     The caller saves the stream.
@@ -57,7 +61,8 @@ def append(stream: Stream, batch: Batch) -> bool:
     points = journal.of_columns(metric_ids + reading_ids, [*batch.metrics.values(), *batch.readings.values()])
     journal.append(stream.pk, points)
     if metric_ids:
-        _summarise(stream, batch.metrics, points[: sum(len(column.values) for column in batch.metrics.values())])
+        count = sum(len(column.values) for column in batch.metrics.values())
+        _summarise(stream, batch.metrics, points[:count], now)
     stream.unsealed_batches += 1
     stream.unsealed_points += len(points)
     if sealing.is_due(stream):
@@ -92,13 +97,15 @@ def _admit_metrics(stream: Stream, names: list[str]) -> list[str]:
     return [name for name in names if name in known]
 
 
-def _summarise(stream: Stream, metrics: dict[str, Column], points: journal.Points) -> None:
+def _summarise(stream: Stream, metrics: dict[str, Column], points: journal.Points, now: datetime) -> None:
     assert stream.attempt is not None
     whole = journal.as_samples(points).merged(group_starts(points["series"]))
     values = map(nan_as_none, (whole.last, whole.min, whole.max, whole.mean))
     counts = (whole.finite, whole.finite + whole.nonfinite, whole.time_ms + stream.origin_ms)
     table = zip(metrics, *values, *(column.tolist() for column in counts), strict=True)
     write_many(_SUMMARISE, [(stream.attempt.run_id, *row) for row in table])
+    if whole.nonfinite.any():
+        findings.watch_losses(stream.attempt, dict(itertools.compress(metrics.items(), whole.nonfinite)), now)
 
     stream.next_step = max(stream.next_step, min(int(points["step"].max()) + 1, limits.INTEGER))
     shown = dict(stream.card_metrics)

@@ -5,8 +5,10 @@ from datetime import datetime, timedelta
 import numpy as np
 from django.conf import settings
 from django.db import connection, transaction
+from django.db.models import F, Q
 
 from pooldeck_server.database import rows, rows_among, write_many
+from pooldeck_server.findings.thresholds import WINDOW_SECONDS
 from pooldeck_server.telemetry import chunks, journal
 from pooldeck_server.telemetry.models import OUTLINE_FIELDS, Chunk, Kind, Stream
 from pooldeck_server.telemetry.samples import group_starts, nan_as_none
@@ -98,7 +100,10 @@ def _chunks_of(points: journal.Points, starts: np.ndarray) -> tuple[list[tuple],
 def roll_up_old_readings(now: datetime) -> int:
     """Reduce some old chunks of readings to a row a minute; return how many."""
     cutoff = now - timedelta(days=settings.FULL_RATE_READINGS_DAYS)
-    old = list(Chunk.objects.filter(full_rate_at__lt=cutoff).select_related("series")[:ROLL_UP_CHUNKS])
+    still_open = Q(series__stream__attempt__isnull=False, series__stream__attempt__ended_at=None)
+    to_review = still_open & Q(max_time_ms__gt=F("series__stream__reviewed_ms") - 1000 * WINDOW_SECONDS)
+    aged = Chunk.objects.filter(~to_review, full_rate_at__lt=cutoff)
+    old = list(aged.select_related("series")[:ROLL_UP_CHUNKS])
     savings = []
     for chunk in old:
         assert chunk.full_rate_at is not None

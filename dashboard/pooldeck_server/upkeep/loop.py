@@ -1,11 +1,13 @@
-"""The thread for slow chores, which must not hold up the scheduler."""
+"""The threads for slow chores, which must not hold up the scheduler or each other."""
 
 import threading
-from datetime import timedelta
+from collections.abc import Callable
+from datetime import datetime, timedelta
 
 from django.db import connection
 from django.utils import timezone
 
+from pooldeck_server.alerts import sending
 from pooldeck_server.database import log_failure, release_free_pages
 from pooldeck_server.servers import membership
 from pooldeck_server.storage.actions import remove_discarded
@@ -22,25 +24,26 @@ class Upkeep:
         self._next_sweep = timezone.now()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="upkeep", daemon=True).start()
+        for name, chore in (("Tidying up", self._tidy), ("Sending alerts", sending.send_due)):
+            threading.Thread(target=self._repeat, args=(name, chore), name=name, daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def _run(self) -> None:
+    def _repeat(self, name: str, chore: Callable[[datetime], None]) -> None:
         while not self._stopping.wait(TICK_SECONDS):
             try:
                 if membership.own.leads:
-                    self._tick()
+                    chore(timezone.now())
             except Exception as error:
-                log_failure("Tidying up failed", error)
+                log_failure(f"{name} failed", error)
                 connection.close()
 
-    def _tick(self) -> None:
-        now = timezone.now()
+    def _tidy(self, now: datetime) -> None:
         if now >= self._next_sweep:
             self._next_sweep = now + SWEEP_EVERY
             retention.apply(now)
+            sending.forget_old(now)
             while roll_up_old_readings(now) and not self._stopping.wait(0.2):
                 pass
             release_free_pages()

@@ -9,7 +9,7 @@ from pooldeck_server.api.authentication import caller_of
 from pooldeck_server.api.base import Input, one_of
 from pooldeck_server.pools import backend_settings, support
 from pooldeck_server.pools.actions import JOIN_TOKEN_HOURS, LONGEST_JOIN_TOKEN_HOURS
-from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool, PoolEvent
+from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool, PoolEvent, Price
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs.selectors import queued_jobs
 
@@ -96,6 +96,7 @@ class PoolSerializer(serializers.ModelSerializer):
     queued_jobs = serializers.SerializerMethodField()
     capacity = serializers.SerializerMethodField()
     shapes = NodeShapeSerializer(many=True)
+    price = serializers.FloatField(allow_null=True, help_text="Of a GPU-hour, today.")
     quotas = serializers.SerializerMethodField(help_text="In GPUs, for those of the caller's projects that have one.")
 
     class Meta:
@@ -104,6 +105,7 @@ class PoolSerializer(serializers.ModelSerializer):
             *("id", "name", "backend", "has_gpus", "has_simulated_gpus", "access", "shares_account", "may_submit"),
             *("runs_images_on_host", "registry", "base_image", "supports", "settings", "trouble", "trouble_since"),
             *(*Pool.RANGES, "quotas", "node_count", "nodes_online", "queued_jobs", "capacity", "shapes", "created_at"),
+            *("cordons_slow_gpus", "price"),
         ]
 
     def get_may_submit(self, pool: Pool) -> bool:
@@ -162,6 +164,10 @@ class PoolChange(Input):
     settings = serializers.DictField(required=False, help_text="Of its back end. Null brings back a default.")
     access = serializers.ChoiceField(Pool.Access.choices, required=False)
     runs_images_on_host = serializers.BooleanField(required=False)
+    cordons_slow_gpus = serializers.BooleanField(required=False)
+    price = serializers.DecimalField(
+        Price.DIGITS, Price.DECIMALS, min_value=0, required=False, allow_null=True, help_text="Of a GPU-hour, from today."
+    )
     registry = serializers.CharField(required=False, allow_blank=True, help_text="For baked images.")
     base_image = serializers.CharField(required=False, allow_blank=True)
     submitters = serializers.ListField(child=serializers.CharField(max_length=150), required=False, max_length=10_000)
@@ -174,7 +180,7 @@ class PoolChange(Input):
     def get_fields(self) -> dict[str, Any]:
         return super().get_fields() | {
             name: serializers.IntegerField(
-                required=False, min_value=low, max_value=high, allow_null=name == "dedicated_gpus"
+                required=False, min_value=low, max_value=high, allow_null=name in Pool.OPTIONAL
             )
             for name, (low, high) in Pool.RANGES.items()
         }

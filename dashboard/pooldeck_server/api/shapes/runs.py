@@ -9,6 +9,7 @@ from pooldeck.protocol import limits
 from pooldeck_server.api.base import Input, absolute_url
 from pooldeck_server.api.shapes.pools import GpuSerializer
 from pooldeck_server.api.shapes.telemetry import NUMBER, SummarySerializer
+from pooldeck_server.findings.models import Finding
 from pooldeck_server.runs import selectors
 from pooldeck_server.runs.models import Attempt, Flow, Job, Provenance, Run, Task
 from pooldeck_server.telemetry.models import Stream
@@ -22,6 +23,16 @@ class DeliverySerializer(serializers.ModelSerializer):
         fields = ["line_count", "dropped_records", "missing_batches", "rejected_batches", "last_rejection"]
 
 
+class TaskFindingSerializer(serializers.ModelSerializer):
+    kind = serializers.CharField(help_text=f"One of {', '.join(Finding.Kind.values)}. More may be added.")
+    gpus = serializers.ListField(child=serializers.IntegerField(), help_text="By their indexes.")
+    is_current = serializers.BooleanField(help_text="Whether it held at the attempt's latest readings.")
+
+    class Meta:
+        model = Finding
+        fields = ["kind", "gpus", "message", "first_at", "last_at", "is_current"]
+
+
 class AttemptSerializer(serializers.ModelSerializer):
     id = serializers.UUIDField(source="uuid")
     node = serializers.CharField(source="node.name", allow_null=True)
@@ -29,6 +40,7 @@ class AttemptSerializer(serializers.ModelSerializer):
     duration_seconds = serializers.FloatField(allow_null=True)
     metrics = serializers.SerializerMethodField(help_text="The latest values of its first four metrics.")
     delivery = DeliverySerializer(source="stream", allow_null=True)
+    findings = TaskFindingSerializer(many=True)
 
     class Meta:
         model = Attempt
@@ -36,7 +48,7 @@ class AttemptSerializer(serializers.ModelSerializer):
             *("id", "number", "state", "node", "host", "gpus", "work_dir", "unix_account"),
             *("assigned_at", "started_at", "ended_at", "duration_seconds"),
             *("end_reason", "exit_code", "signal", "message", "stderr_tail", "facts", "metrics", "delivery"),
-            *("build", "probe"),
+            *("build", "probe", "findings"),
         ]
 
     @extend_schema_field({"type": "object", "additionalProperties": NUMBER})

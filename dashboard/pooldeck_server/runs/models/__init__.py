@@ -13,6 +13,7 @@ from pooldeck_server.runs.models.lifecycle import (
     StateChange,
     Task,
 )
+from pooldeck_server.runs.models.usage import Usage
 
 __all__ = [
     "FINAL_STATES",
@@ -32,4 +33,5 @@ __all__ = [
     "StateChange",
     "Tag",
     "Task",
+    "Usage",
 ]

@@ -47,6 +47,7 @@ class GpuState(NamedTuple):
     model: str = ""
     memory_bytes: int | None = None
     outside_use: str = ""
+    cordoned: bool = False
 
 
 class NodeState(NamedTuple):

@@ -87,6 +87,10 @@ def obstacle(need: Need, rooms: Sequence[Room]) -> str:
         if offline := [room for room in hindered if not room.node.online]:
             return f"{lead}Waiting for {_names(offline)} to come online."
         return f"{lead}Waiting for an admin to lift the cordon on {_names(hindered)}."
+    for room in rooms:
+        if room.cordoned and room not in large and _uncordoned(room).fits(_whole(room), need):
+            number = next(gpu.number for gpu in room.node.gpus if gpu.cordoned)
+            return f"{lead}GPU {number} of {room.node.name} is cordoned. Its page says why, and how it returns."
     if need.only_node:
         return f"{need.only_node} no longer has what this job asks for. Cancel the run."
     missing = counted(need.nodes - len(large), "more node" if large else "node") if need.nodes > 1 else "a node"
@@ -97,6 +101,10 @@ def obstacle(need: Need, rooms: Sequence[Room]) -> str:
 
 def _whole(room: Room) -> Space:
     return Space(bits(gpu.number for gpu in room.node.gpus), room.node.millicpus, room.node.memory_bytes)
+
+
+def _uncordoned(room: Room) -> Room:
+    return Room(room.node._replace(gpus=tuple(gpu._replace(cordoned=False) for gpu in room.node.gpus)))
 
 
 def _is_open(room: Room, need: Need) -> bool:

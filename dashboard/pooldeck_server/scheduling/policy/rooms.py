@@ -49,7 +49,7 @@ class Space:
 
 
 class Room:
-    __slots__ = ("_of_type", "held", "kind", "lasting_jobs", "node", "spaces")
+    __slots__ = ("_of_type", "cordoned", "held", "kind", "lasting_jobs", "node", "spaces")
 
     def __init__(self, node: NodeState) -> None:
         usable = 0 if node.gpu_error else bits([gpu.number for gpu in node.gpus if not gpu.outside_use])
@@ -59,14 +59,16 @@ class Room:
         self.lasting_jobs = 0
         # What is kept here for a job that waits. Only jobs that can be made to leave may use it.
         self.held: Need | None = None
-        self._of_type: dict[str, int] = {"": -1}
+        self.cordoned = bits([gpu.number for gpu in node.gpus if gpu.cordoned])
+        self._of_type: dict[str, int] = {"": ~self.cordoned}
 
     def suitable(self, need: Need) -> int:
+        """A job for one GPU in particular, which is a benchmark, may run on it despite a cordon."""
         if need.only_gpu is not None:
             return 1 << need.only_gpu
         if (mask := self._of_type.get(need.gpu_type)) is None:
             cards = (gpu for gpu in self.node.gpus if gpu_types.matches(need.gpu_type, gpu.model, gpu.memory_bytes))
-            mask = self._of_type[need.gpu_type] = bits(gpu.number for gpu in cards)
+            mask = self._of_type[need.gpu_type] = bits(gpu.number for gpu in cards) & ~self.cordoned
         return mask
 
     def fits(self, space: Space, need: Need, stays: bool = False) -> bool:
@@ -112,7 +114,7 @@ class Room:
     def tightness(self, view: int = NOW) -> tuple[int, int, int]:
         """The tightest fit keeps whole nodes free for gangs, and GPU nodes free of CPU jobs."""
         space = self.spaces[view]
-        return space.gpus.bit_count(), len(self.node.gpus), space.millicpus
+        return (space.gpus & ~self.cordoned).bit_count(), len(self.node.gpus), space.millicpus
 
 
 class Rooms:

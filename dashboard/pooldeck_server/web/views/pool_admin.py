@@ -14,6 +14,7 @@ from django.views.decorators.http import require_POST
 
 from pooldeck.client.config import is_loopback
 from pooldeck_server.backends import connection_test, liveness
+from pooldeck_server.health import actions as health
 from pooldeck_server.pools import actions, joining, selectors, setup
 from pooldeck_server.pools.models import JoinToken, Pool
 from pooldeck_server.web.pages import caller_of, carried_out, cleaned, posted, server_address
@@ -66,7 +67,7 @@ def pool_settings(request: HttpRequest, pool: str) -> HttpResponse:
         if form.is_valid():
             found.settings = form.cleaned_data["settings"]
             findings = connection_test.run(caller, found)
-    elif carried_out(form, partial(setup.change_pool, caller, found)):
+    elif carried_out(form, partial(health.change_pool, caller, found)):
         messages.success(request, f"Saved the settings of pool {found.name}.")
         return redirect("pool", found.name)
     return render(request, "compute/pool_settings.html", {"pool": found, "form": form, "findings": findings})

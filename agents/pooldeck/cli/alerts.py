@@ -1,0 +1,58 @@
+"""`pooldeck alerts`: who is told when something goes wrong."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from pooldeck.cli.common import AsJson, connect, inert, print_json
+
+PATH = "alert-recipients/"
+Number = Annotated[int, typer.Argument(min=1, help="As `pooldeck alerts list` shows it.")]
+
+
+def add(
+    address: Annotated[str, typer.Argument(help="An e-mail address, a webhook's URL, or - to read it from stdin.")],
+    on: Annotated[
+        list[str] | None,
+        typer.Option(help="run_failed, run_lost, nan_loss, idle_gpus or node_unhealthy; repeatable. Default: all."),
+    ] = None,
+    shared: Annotated[bool, typer.Option("--shared", help="For everyone's runs, not only yours. For admins.")] = False,
+    project: Annotated[str | None, typer.Option(help="For all runs of this project alone. For admins.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add a recipient, or change which alerts it gets."""
+    kinds = [kind.strip().lower().replace("-", "_") for given in on for kind in given.split(",")] if on else None
+    address = sys.stdin.readline().strip() if address == "-" else address
+    made = connect().post(PATH, address=address, kinds=kinds, is_shared=shared, project=project)
+    step = f"Try it with: pooldeck alerts test {made['id']}"
+    print_json(made) if as_json else print(inert(f"{made['name']} gets {', '.join(made['kinds'])}. {step}"))
+
+
+def listing(as_json: AsJson = False) -> None:
+    """List your recipients, and for an admin the shared ones."""
+    page = connect().collect(PATH)
+    if as_json:
+        print_json(page)
+    elif page["results"]:
+        from pooldeck.cli import compute_tables, tables
+
+        tables.console().print(compute_tables.recipients(page["results"]))
+    else:
+        print("Nobody yet. `pooldeck alerts add ADDRESS` adds a recipient.")
+
+
+def test(number: Number, as_json: AsJson = False) -> None:
+    """Send a recipient a message now."""
+    connect().post(f"{PATH}{number}/test/")
+    print_json({}) if as_json else print("Sent.")
+
+
+def remove(number: Number, as_json: AsJson = False) -> None:
+    """Remove a recipient."""
+    connect().delete(f"{PATH}{number}/")
+    print_json({}) if as_json else print("Removed.")
+
+
+COMMANDS: dict[str, Callable[..., None]] = {"add": add, "list": listing, "test": test, "remove": remove}

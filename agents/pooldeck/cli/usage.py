@@ -1,0 +1,37 @@
+"""`pooldeck usage`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from pooldeck.cli.common import AsJson, connect, print_json
+from pooldeck.client.api import with_query
+
+
+def usage(
+    by: Annotated[str, typer.Option(metavar="run|user|project|pool|day", help="A row for each.")] = "project",
+    start: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The first day, in UTC.")] = None,
+    end: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The last day. Default: today.")] = None,
+    project: Annotated[str | None, typer.Option(help="Only this project's.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    pool: Annotated[str | None, typer.Option(help="Only this pool's.")] = None,
+    run: Annotated[int | None, typer.Option(help="Only that of the run with this number.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print only CSV.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show GPU-hours, idle GPU-hours, energy and cost, by default of the last 30 days."""
+    api, only = connect(), {"project": project, "user": user, "pool": pool, "run": run}
+    query: dict[str, Any] = {"by": by.strip().lower(), "start": start, "end": end, **only}
+    if as_csv:
+        api.download(with_query("usage/export/", **query), sys.stdout.buffer)
+        return
+    report = api.get("usage/", **query)
+    if as_json:
+        print_json(report)
+    elif report["results"]:
+        from pooldeck.cli import compute_tables, tables
+
+        tables.console().print(compute_tables.usage(report))
+    else:
+        print("That run used no GPU." if run else f"No GPU was used from {report['start']} to {report['end']}.")

@@ -1,0 +1,1 @@
+"""What a task's readings say about how it uses its GPUs."""

@@ -1,0 +1,1 @@
+"""GPU-hours, idle time, energy and cost, read from the ledger."""
