@@ -6,6 +6,7 @@ import { keepCurrent } from "./page.js";
 // Each is loaded only by the pages that need it.
 const MODULES = {
   "live-charts": "./charts.js",
+  "heat-map": "./heat-map.js",
   "live-log": "./log.js",
   "step-card": "./step-card.js",
   "step-images": "./images.js",

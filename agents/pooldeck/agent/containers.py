@@ -22,7 +22,7 @@ _PASSED = (
     *("POOLDECK_URL", ATTEMPT_VARIABLE, "PYTHONUNBUFFERED", "MASTER_ADDR", "MASTER_PORT", "OUTPUT_PATH"),
     *(*ARTIFACT_FOLDERS, "TZ"),
 )
-_TOOLKIT = ("nvidia-ctk", "nvidia-container-cli")
+TOOLKIT = ("nvidia-ctk", "nvidia-container-cli")
 
 
 def find_tools(wanted: str) -> tuple[str, str]:
@@ -121,7 +121,7 @@ def _gpus(engine: str, uuids: list[str]) -> tuple[list[str], dict[str, str]]:
     if not uuids:
         # NVIDIA's images ask for all of them.
         return [], {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
-    if not any(map(shutil.which, _TOOLKIT)):
+    if not any(map(shutil.which, TOOLKIT)):
         raise PooldeckError("This node cannot give a GPU to a container. Install NVIDIA's Container Toolkit there.")
     # The container sees no others, so they count from 0.
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(uuids)))), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -27,7 +27,7 @@ HUNG_SECONDS = 60
 T = TypeVar("T")
 
 
-def _in_thread(work: Callable[[], T]) -> Future[T]:
+def in_thread(work: Callable[[], T]) -> Future[T]:
     """Unlike an executor's thread, a daemon stuck in the driver does not keep the agent from exiting."""
     future: Future[T] = Future()
 
@@ -56,7 +56,7 @@ class _Lane:
     async def ask(self, question: Callable[[], T]) -> T | None:
         """A slow answer is given at the next call."""
         if self._asking is None:
-            self._asking, self._asked_at = _in_thread(question), time.monotonic()
+            self._asking, self._asked_at = in_thread(question), time.monotonic()
             await asyncio.wait([asyncio.wrap_future(self._asking)], timeout=PATIENCE_SECONDS)
         if not self._asking.done():
             return None
@@ -108,7 +108,7 @@ class Driver:
         while True:
             await asyncio.sleep(RESURVEY_SECONDS)
             if self.survey.driver:
-                self._error_for_new_processes = await asyncio.wrap_future(_in_thread(_probe))
+                self._error_for_new_processes = await asyncio.wrap_future(in_thread(_probe))
 
     async def _survey_if_due(self) -> None:
         is_due = self._is_unwell and time.monotonic() - self._surveyed_at > RESURVEY_SECONDS

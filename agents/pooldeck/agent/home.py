@@ -3,6 +3,7 @@
 import compileall
 import fcntl
 import hashlib
+import os
 import shutil
 import tempfile
 import time
@@ -14,6 +15,13 @@ from pooldeck.errors import PooldeckError
 
 # An agent that is shutting down holds its lock a moment longer.
 _LOCK_PATIENCE_SECONDS = 3
+
+
+def saved_credentials() -> list[config.SignIn]:
+    """Of the agents that have joined from here, the latest first."""
+    paths = [AgentHome(root.parent.name, root.name).credential for root in config.home().glob("agents/*/*/")]
+    readable = sorted((path for path in paths if os.access(path, os.R_OK)), key=lambda path: -path.stat().st_mtime)
+    return list(map(config.read_sign_in, readable))
 
 
 class AgentHome:

@@ -33,7 +33,7 @@ PROBE_SECONDS = 300
 KEPT_PROBES = 1000
 _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 # It makes no CUDA context, so it takes none of the task's GPU memory.
-_PROBE = """
+PROBE = """
 import importlib.util, json, warnings
 found = {}
 if importlib.util.find_spec("torch"):
@@ -175,7 +175,7 @@ class Preparer:
         if key not in self._probes:
             asking = dataclasses.replace(assignment, attempt=f"{assignment.attempt}-probe", memory_bytes=0, secrets={})
             # Without the outbox, which the supervisor has yet to make, and not in the task's folder.
-            probing = dataclasses.replace(launch, command=[TASK_PYTHON, "-c", _PROBE], work_dir="/")
+            probing = dataclasses.replace(launch, command=[TASK_PYTHON, "-c", PROBE], work_dir="/")
             self._probes = dict(list(self._probes.items())[-KEPT_PROBES:])
             self._probes[key] = asyncio.create_task(_run_probe(self._launcher.complete(probing, asking, prepared)))
         reporter = asyncio.create_task(

@@ -11,9 +11,20 @@ from typing import Annotated
 import typer
 
 from pooldeck import lifetime
+from pooldeck.cli.common import AsJson, inert, print_json
 from pooldeck.client.config import current_sign_in
 from pooldeck.protocol import limits
 from pooldeck.protocol.names import NAME_CHARS, clean_name
+
+Url = Annotated[str | None, typer.Option(help="The server. Default: POOLDECK_URL, else the saved one.")]
+TaskPython = Annotated[
+    str | None, typer.Option(envvar="POOLDECK_TASK_PYTHON", help="Tasks' interpreter. Default: the agent's.")
+]
+
+
+def _interpreter(python: str | None) -> str:
+    # Not resolved: a virtual environment's interpreter is a link out of it.
+    return str(Path(shutil.which(python) or python).absolute()) if python else sys.executable
 
 
 def default_node_name() -> str:
@@ -24,7 +35,7 @@ def default_node_name() -> str:
 def agent(
     pool: Annotated[str, typer.Option(envvar="POOLDECK_POOL", help="The pool to join.")],
     name: Annotated[str | None, typer.Option(envvar="POOLDECK_NODE", help="Default: the host's name.")] = None,
-    url: Annotated[str | None, typer.Option(help="The server. Default: POOLDECK_URL, else the saved one.")] = None,
+    url: Url = None,
     token: Annotated[
         str | None,
         typer.Option(help="A join token or an admin's token. POOLDECK_TOKEN keeps it out of `ps`."),
@@ -37,10 +48,7 @@ def agent(
         str,
         typer.Option(envvar="POOLDECK_TASK_ACCOUNT", help="With --isolate, for users with no mapped account."),
     ] = "nobody",
-    python: Annotated[
-        str | None,
-        typer.Option(envvar="POOLDECK_TASK_PYTHON", help="Tasks' interpreter. Default: the agent's."),
-    ] = None,
+    python: TaskPython = None,
     ignore_outside_use: Annotated[
         bool,
         typer.Option(
@@ -80,14 +88,28 @@ def agent(
         simulated_gpus=simulate_gpus,
         isolate=isolate,
         task_account=task_account,
-        # Not resolved: a virtual environment's interpreter is a link out of it.
-        python=str(Path(shutil.which(python) or python).absolute()) if python else sys.executable,
+        python=_interpreter(python),
         ignore_outside_use=ignore_outside_use,
         keep_work_days=keep_work_days,
         address=clean_address(address or ""),
         container_engine=container_engine.strip().lower(),
     )
     asyncio.run(Agent(options).run())
+
+
+def doctor(url: Url = None, python: TaskPython = None, as_json: AsJson = False) -> None:
+    """Check whether this machine can serve as a node, and say how to mend it. Exit 0 unless a check fails."""
+    from pooldeck.doctor import FAILED, report
+
+    results = []
+    for result in report.examine(url, _interpreter(python)):
+        results.append(result)
+        if not as_json:
+            print(inert(report.line(result)), flush=True)
+    is_ok = all(result.outcome != FAILED for result in results)
+    if as_json:
+        print_json({"is_ok": is_ok, "results": list(map(vars, results))})
+    sys.exit(not is_ok)
 
 
 def install_torch(

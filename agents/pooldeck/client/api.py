@@ -103,6 +103,11 @@ class Api:
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
 
+    def server_date(self) -> str:
+        """As HTTP writes it."""
+        with self._open(urllib.request.Request(f"{self.url}/healthz")) as response:
+            return response.headers.get("Date", "")
+
     def _request(self, method: str, path: str, data: bytes | IO[bytes] | None = None) -> urllib.request.Request:
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", data, method=method)
         request.add_unredirected_header("Authorization", f"Bearer {self._token}")
@@ -110,9 +115,9 @@ class Api:
 
     def _json(self, request: urllib.request.Request, more_seconds: float = 0) -> dict[str, Any]:
         with self._open(request, more_seconds) as response:
-            body = response.read()
+            body, status = response.read(), response.status
         try:
-            return parse_object(body)
+            return {} if status == http.HTTPStatus.NO_CONTENT else parse_object(body)
         except Malformed:
             raise PooldeckError(f"{self.url} does not answer like a Pooldeck server. Check the address.") from None
 

@@ -54,7 +54,9 @@ def _mail(address: str, alerts: Sequence[Alert], base: str) -> None:
     backend = EmailBackend(**settings.SMTP, timeout=TIMEOUT_SECONDS)
     headers = {"Auto-Submitted": "auto-generated"}
     try:
-        EmailMessage(f"[Pooldeck] {subject}", body, settings.MAIL_FROM, [address], connection=backend, headers=headers).send()
+        EmailMessage(
+            f"[Pooldeck] {subject}", body, settings.MAIL_FROM, [address], connection=backend, headers=headers
+        ).send()
     except (smtplib.SMTPException, OSError) as error:
         raise Conflict(f"The mail server did not take it: {str(error)[:200]}. Check POOLDECK_SMTP_URL.") from None
 

@@ -19,4 +19,6 @@ def recipient(caller: Caller, number: int) -> Recipient:
 
 
 def deliveries(caller: Caller) -> QuerySet[Delivery]:
-    return Delivery.objects.filter(recipient__in=recipients(caller)).select_related("alert", "recipient").order_by("-pk")
+    return (
+        Delivery.objects.filter(recipient__in=recipients(caller)).select_related("alert", "recipient").order_by("-pk")
+    )

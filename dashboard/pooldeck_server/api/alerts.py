@@ -65,7 +65,9 @@ class RecipientViewSet(mixins.ListModelMixin, CallerViewSet):
         given = NewRecipient.read(request.data)
         if "project" in given:
             given["project"] = project_named(self.caller, given["project"])
-        recipient = actions.add_recipient(self.caller, server_url=absolute_url(request, f"{settings.PATH_PREFIX}/")[:-1], **given)
+        recipient = actions.add_recipient(
+            self.caller, server_url=absolute_url(request, f"{settings.PATH_PREFIX}/")[:-1], **given
+        )
         return Response(self.get_serializer(recipient).data, 201)
 
     def destroy(self, request: Request, pk: str) -> Response:

@@ -115,7 +115,9 @@ def watch_losses(attempt: Attempt, broken: Mapping[str, Column], now: datetime) 
         f"{name} became {'NaN' if math.isnan(value) else 'infinite'} at step {step:,}; "
         "lower the learning rate, clip the gradients, or look at that step's data."
     )
-    attempt.findings.create(run_id=attempt.run_id, kind=Finding.Kind.NAN_LOSS, message=message, first_at=now, last_at=now)
+    attempt.findings.create(
+        run_id=attempt.run_id, kind=Finding.Kind.NAN_LOSS, message=message, first_at=now, last_at=now
+    )
     live.changed(live.run_topic(attempt.run.uuid), live.RUNS)
     raising.about_run(AlertKind.NAN_LOSS, attempt.run, _with_task(attempt, message), now)
 

@@ -90,7 +90,9 @@ def take_check(node: Node, checked: Checked, now: datetime) -> None:
     health.number, health.checked_at = health.number + 1, now
     health.due_at = now + WHILE_TROUBLED if health.trouble else None
     if made.verdict == Verdict.FAILED and not _of_node(node).filter(failure=made.failure).exists():
-        record_event(node.pool_id, f"{health.gpu} of {node} could not be checked. {made.failure}", node=node, warning=True)
+        record_event(
+            node.pool_id, f"{health.gpu} of {node} could not be checked. {made.failure}", node=node, warning=True
+        )
     health.failure = made.failure if made.verdict == Verdict.FAILED else ""
     if made.verdict == Verdict.PASSED:
         _pass(health, made, now)

@@ -16,7 +16,12 @@ def gpus() -> QuerySet[Gpu]:
 
 
 def troubled_gpus() -> QuerySet[Gpu]:
-    return gpus().filter(health__trouble__in=Health.Trouble.values).exclude(cordon=Gpu.Cordon.ADMIN).order_by("node__name", "index")
+    return (
+        gpus()
+        .filter(health__trouble__in=Health.Trouble.values)
+        .exclude(cordon=Gpu.Cordon.ADMIN)
+        .order_by("node__name", "index")
+    )
 
 
 def next_check_at(health: Health, now: datetime) -> datetime | None:

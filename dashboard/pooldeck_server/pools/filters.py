@@ -15,6 +15,11 @@ class PoolFilter(django_filters.FilterSet):
         return selectors.with_real_gpus(queryset, value)
 
 
+class GpuFilter(django_filters.FilterSet):
+    pool = django_filters.CharFilter("node__pool__name", lookup_expr="iexact")
+    node = django_filters.CharFilter("node__name", lookup_expr="iexact")
+
+
 class NodeFilter(django_filters.FilterSet):
     pool = django_filters.CharFilter("pool__name", lookup_expr="iexact")
     name = django_filters.CharFilter(lookup_expr="iexact")

@@ -22,7 +22,9 @@ def snapshot() -> dict[str, Any]:
     pools = defaultdict(list)
     for node in nodes.only(*shown):
         activity = node.gpu_activity if node.is_online else {}
-        gpus = [[gpu.index, _state(node, gpu, gpu.pk in booked), activity.get(str(gpu.index))] for gpu in cards[node.pk]]
+        gpus = [
+            [gpu.index, _state(node, gpu, gpu.pk in booked), activity.get(str(gpu.index))] for gpu in cards[node.pk]
+        ]
         if gpus:
             pools[node.pool.name].append({"name": node.name, "gpus": gpus})
     return {"pools": [{"name": name, "nodes": nodes} for name, nodes in pools.items()]}

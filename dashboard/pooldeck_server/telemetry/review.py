@@ -39,7 +39,9 @@ _CHUNKS = "SELECT series_id, data FROM telemetry_chunk WHERE max_time_ms > %s AN
 
 def after_batch(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -> None:
     """The caller saves the stream."""
-    until_ms = max((column.times_ms[-1] for column in batch.readings.values() if column.values), default=0) - SETTLING_MS
+    until_ms = (
+        max((column.times_ms[-1] for column in batch.readings.values() if column.values), default=0) - SETTLING_MS
+    )
     if batch.ended:
         catch_up(stream, attempt, now)
     elif until_ms >= stream.reviewed_ms + EVERY_MS:
@@ -77,7 +79,9 @@ def _review(stream: Stream, attempt: Attempt, until_ms: int, now: datetime, is_l
 
 
 def _traces(stream: Stream, after_ms: int) -> Traces:
-    names = {pk: match for pk, name in rows(_SERIES, stream.pk, Kind.READING.value) if (match := _JUDGED.fullmatch(name))}
+    names = {
+        pk: match for pk, name in rows(_SERIES, stream.pk, Kind.READING.value) if (match := _JUDGED.fullmatch(name))
+    }
     parts = defaultdict(list)
     for series_id, data in rows_among(_CHUNKS, after_ms, among=list(names)):
         parts[series_id].append(chunks.unpack(bytes(data)))

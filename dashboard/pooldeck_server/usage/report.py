@@ -61,6 +61,14 @@ class Totals:
             self.__dict__[name] += amount
 
     @property
+    def busy_seconds(self) -> float:
+        return self.measured_seconds - self.idle_seconds
+
+    @property
+    def unread_seconds(self) -> float:
+        return max(0, self.gpu_seconds - self.measured_seconds)
+
+    @property
     def gpu_hours(self) -> float:
         return self.gpu_seconds / 3600
 
@@ -134,14 +142,20 @@ def read(caller: Caller, query: Query, now: datetime) -> Report:
     }
     only, prices = {name: value for name, value in only.items() if value}, _Prices()
     rows: dict[Any, Row] = {}
-    for key, pool_id, day, totals in itertools.chain(_booked(caller, report, only), _running(caller, report, only, now)):
+    for key, pool_id, day, totals in itertools.chain(
+        _booked(caller, report, only), _running(caller, report, only, now)
+    ):
         if (price := prices.on(pool_id, day)) is not None:
             totals.priced_seconds, totals.charges = totals.gpu_seconds, price * totals.gpu_hours
         rows.setdefault(key, Row(key=key)).add(totals)
         report.days[day].add(totals)
     for totals in report.days.values():
         report.total.add(totals)
-    report.rows = sorted(rows.values(), key=lambda row: row.key if query.by == "day" else (-row.gpu_seconds, str(row.key)))
+    if query.run and not query.start:
+        report.start = min(report.days, default=end)
+    report.rows = sorted(
+        rows.values(), key=lambda row: row.key if query.by == "day" else (-row.gpu_seconds, str(row.key))
+    )
     return report
 
 
@@ -166,7 +180,12 @@ def _running(
         known_until = (heard[0] and heard[1]) or (heard[2] and heard[3]) or now
         for day, seconds in ledger.seconds_by_day(started_at, known_until):
             if report.start <= day <= report.end:
-                yield day if report.by == "day" else key, pool_id, day, Totals(gpus * seconds, gpus * seconds * is_simulated)
+                yield (
+                    day if report.by == "day" else key,
+                    pool_id,
+                    day,
+                    Totals(gpus * seconds, gpus * seconds * is_simulated),
+                )
 
 
 class _Prices:
@@ -189,7 +208,9 @@ def run_labels(numbers: list[int]) -> dict[int, RunLabel]:
         kept = Usage.objects.filter(run_number__in=some).values_list("run_number", "owner__username", "project__name")
         for number, owner, project, title in kept.annotate(Max("run_title")):
             labels[number] = RunLabel(title, owner, project, is_deleted=True)
-        runs = Run.objects.filter(pk__in=some).values_list("pk", "name", "flow__name", "owner__username", "project__name")
+        runs = Run.objects.filter(pk__in=some).values_list(
+            "pk", "name", "flow__name", "owner__username", "project__name"
+        )
         for number, name, flow, owner, project in runs:
             labels[number] = RunLabel(name or flow, owner, project, is_deleted=False)
     return labels

@@ -1,9 +1,11 @@
 """The layout of live cards and charts. The browser fills in the numbers."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pooldeck_server.accounts.caller import Caller
+from pooldeck_server.findings.models import Finding
 from pooldeck_server.pools.models import Gpu
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import Attempt, Job, Run, State, Task
@@ -36,8 +38,18 @@ GPU_READINGS = {
     "power_watts": ("Power", "watts"),
     "temperature_celsius": ("Temp", "celsius"),
     "clock_mhz": ("Clock", "megahertz"),
+    "sm_percent": ("SMs", "percent"),
+    "tensor_percent": ("Tensor", "percent"),
+    "bandwidth_percent": ("Bandwidth", "percent"),
 }
-_CHART_WORDS = {"GPU": "utilisation", "Temp": "temperature"}
+DEEPER_READINGS = ("sm_percent", "tensor_percent", "bandwidth_percent")
+_CHART_WORDS = {
+    "GPU": "utilisation",
+    "Temp": "temperature",
+    "SMs": "SM activity",
+    "Tensor": "tensor-core activity",
+    "Bandwidth": "memory bandwidth",
+}
 _BENCHMARK_FIGURES = {"squarings_per_second": "squarings/s", "tflops": "TFLOP/s", "squarings": "completed"}
 
 
@@ -48,13 +60,12 @@ def host_gauges(cpu_top: float | None = None, memory_top: float | None = None) -
 
 def gpu_gauges(gpu: Gpu) -> list[Gauge]:
     tops = {
-        "utilization_percent": 100,
         "memory_used_bytes": gpu.memory_bytes,
         "power_watts": gpu.power_limit_watts,
         "temperature_celsius": 100,
     }
     return [
-        Gauge(Kind.READING, f"gpu/{gpu.index}/{name}", label, unit, tops.get(name))
+        Gauge(Kind.READING, f"gpu/{gpu.index}/{name}", label, unit, 100 if unit == "percent" else tops.get(name))
         for name, (label, unit) in GPU_READINGS.items()
     ]
 
@@ -76,6 +87,7 @@ class Card:
     may_cancel: bool
     step_task: StepTask | None = None
     step_cards: Sequence[StepCard] = ()
+    findings: Sequence[Finding] = ()
 
     @property
     def is_benchmark(self) -> bool:
@@ -144,6 +156,9 @@ def cards(caller: Caller, tasks: Iterable[Task], attempt_index: int | None = Non
     tasks = list(tasks)
     step_tasks = StepTask.objects.in_bulk([task.pk for task in tasks if task.run.kind == Run.Kind.METAFLOW])
     shown = step_cards.of_tasks(step_tasks.values(), attempt_index) if step_tasks else {}
+    findings = defaultdict(list)
+    for finding in Finding.objects.filter(attempt__in=[task.latest_attempt_id for task in tasks]):
+        findings[finding.attempt_id].append(finding)
     return [
         Card(
             task,
@@ -151,6 +166,7 @@ def cards(caller: Caller, tasks: Iterable[Task], attempt_index: int | None = Non
             not task.is_final and not task.cancel_requested and runs.may_change(caller, task.run),
             step_tasks.get(task.pk),
             shown.get(task.pk, ()),
+            findings[task.latest_attempt_id or 0],
         )
         for task in tasks
     ]

@@ -3,13 +3,14 @@
 from typing import Any
 
 from django import forms
+from django.conf import settings
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.jobs import MOST_NODES
 from pooldeck.protocol.names import NAME_CHARS
 from pooldeck_server.accounts.models import Project, User
 from pooldeck_server.pools import backend_settings
-from pooldeck_server.pools.models import Node, NodeShape, Pool
+from pooldeck_server.pools.models import Node, NodeShape, Pool, Price
 
 
 class ShapeForm(forms.Form):
@@ -77,6 +78,9 @@ class PoolForm(_WithBackend):
         "registry",
         "base_image",
         "runs_images_on_host",
+        "check_hours",
+        "check_seconds",
+        "cordons_slow_gpus",
     )
 
     access = forms.ChoiceField(label="Who may submit", choices=Pool.Access.choices)
@@ -104,6 +108,27 @@ class PoolForm(_WithBackend):
     lease_seconds = _setting(
         "lease_seconds", "Lease, in seconds", "How long a task that has retries left runs on without the server."
     )
+    stop_idle_minutes = _setting(
+        "stop_idle_minutes",
+        "Stop idle jobs after, in minutes",
+        "A job fails once all its GPUs have done nothing for so long.",
+        required=False,
+    )
+    check_hours = _setting("check_hours", "Hours between checks", "An idle GPU is benchmarked so often. 0 means never.")
+    check_seconds = _setting("check_seconds", "A check's length, in seconds", "Changing it starts new baselines.")
+    cordons_slow_gpus = forms.BooleanField(
+        label="Cordon slow GPUs",
+        help_text="One that is over 10% slow twice in a row. Otherwise there is only a warning.",
+        required=False,
+    )
+    price = forms.DecimalField(
+        label=f"Price of a GPU-hour, in {settings.CURRENCY}",
+        help_text="A change counts from the start of today. The first price also counts for earlier days.",
+        required=False,
+        min_value=0,
+        max_digits=Price.DIGITS,
+        decimal_places=Price.DECIMALS,
+    )
     runs_images_on_host = forms.BooleanField(
         label="Run image tasks on the host",
         help_text="A task that names an image then runs without it. Otherwise it needs a node with podman or Docker.",
@@ -120,8 +145,9 @@ class PoolForm(_WithBackend):
     def __init__(self, pool: Pool, data: Any) -> None:
         initial = {
             name: getattr(pool, name)
-            for name in ("access", "runs_images_on_host", "registry", "base_image", *Pool.RANGES)
+            for name in ("access", "runs_images_on_host", "cordons_slow_gpus", "registry", "base_image", *Pool.RANGES)
         }
+        initial["price"] = None if pool.price is None else f"{pool.price.normalize():f}"
         initial |= {"submitters": pool.submitters.all(), **backend_settings.of(pool)}
         super().__init__(data, initial=initial | {f"quota_{one.project_id}": one.gpus for one in pool.quotas.all()})
         self.add_backend(pool.backend)
@@ -135,7 +161,9 @@ class PoolForm(_WithBackend):
         names = {
             "Access": ["access", "submitters"],
             "Sharing": ["period_seconds", "cycle_seconds", "cycle_share_percent", "dedicated_gpus"],
-            "Stopping": ["grace_seconds", "lease_seconds"],
+            "Stopping": ["grace_seconds", "lease_seconds", "stop_idle_minutes"],
+            "GPU health": ["check_hours", "check_seconds", "cordons_slow_gpus"],
+            "Cost": ["price"],
             "Images": ["registry", "base_image", "runs_images_on_host"],
             "GPU quota of each project": list(self._projects),
         }

@@ -47,7 +47,7 @@ def axis(values: Sequence[Any], log: bool | None) -> Axis:
     def place(number: float) -> float:
         return round(100 * (scaled(number) - low) / (high - low), 2)
 
-    ticks = _log_ticks(low, high) if is_log else _ticks(low, high)
+    ticks = _log_ticks(low, high) if is_log else even_ticks(low, high)
     places = [place(number) if number is not None and abs(number) < 1e300 else None for number in numbers]
     return Axis(places, [(place(tick), format_number(tick)) for tick in ticks], is_log, may_be_log)
 
@@ -60,7 +60,7 @@ def _number(value: Any) -> float | None:
     return math.inf if abs(value) > 1e300 else float(value)
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def even_ticks(low: float, high: float) -> list[float]:
     unit = 10.0 ** math.floor(math.log10((high - low) / MOST_TICKS))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (unit * factor) <= MOST_TICKS)
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
@@ -68,7 +68,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def _log_ticks(low: float, high: float) -> list[float]:
     if high - low < 1:
-        return [tick for tick in _ticks(10**low, 10**high) if tick > 0]
+        return [tick for tick in even_ticks(10**low, 10**high) if tick > 0]
     powers = range(max(-300, math.floor(low)), min(300, math.ceil(high)) + 1, math.ceil((high - low) / MOST_TICKS))
     ticks = (factor * 10.0**power for power in powers for factor in ((1, 3) if high - low < 3 else (1,)))
     return [tick for tick in ticks if low <= math.log10(tick) <= high]

@@ -5,11 +5,13 @@ from django.urls import path
 from django.views.generic import RedirectView
 
 from pooldeck_server.web.views import (
+    alerts,
     artifacts,
     compare,
     compute,
     environments,
     flows,
+    gpus,
     overview,
     pool_admin,
     queue,
@@ -18,6 +20,7 @@ from pooldeck_server.web.views import (
     sessions,
     settings,
     storage,
+    usage,
 )
 
 urlpatterns = [
@@ -54,6 +57,7 @@ urlpatterns = [
     path("compute/", RedirectView.as_view(pattern_name="pools"), name="compute"),
     path("compute/queue/", queue.queue, name="queue"),
     path("compute/nodes/", compute.node_list, name="nodes"),
+    path("compute/usage/", usage.usage_page, name="usage"),
     path("compute/new-pool/", pool_admin.new_pool, name="new-pool"),
     path("compute/pools/", compute.pool_list, name="pools"),
     path("compute/pools/<pool>/", compute.pool_page, name="pool"),
@@ -69,6 +73,10 @@ urlpatterns = [
     path("compute/pools/<pool>/nodes/<node>/", compute.node_page, name="node"),
     path("compute/pools/<pool>/nodes/<node>/remove/", pool_admin.remove_node, name="remove-node"),
     path("compute/pools/<pool>/nodes/<node>/cordon/", pool_admin.cordon_node, name="cordon-node"),
+    path("compute/pools/<pool>/nodes/<node>/gpus/<int:gpu>/", gpus.gpu_page, name="gpu"),
+    path("compute/pools/<pool>/nodes/<node>/gpus/<int:gpu>/check/", gpus.check_gpu, name="check-gpu"),
+    path("compute/pools/<pool>/nodes/<node>/gpus/<int:gpu>/cordon/", gpus.cordon_gpu, name="cordon-gpu"),
+    path("compute/pools/<pool>/nodes/<node>/gpus/<int:gpu>/uncordon/", gpus.uncordon_gpu, name="uncordon-gpu"),
     path("environments/", environments.environment_list, name="environments"),
     path("environments/locks/<int:lock>/", environments.lock_page, name="lock"),
     path("environments/locks/<int:lock>/packages/", environments.package_page, name="lock-packages"),
@@ -79,6 +87,9 @@ urlpatterns = [
     path("settings/", settings.account, name="account"),
     path("settings/tokens/", settings.tokens, name="tokens"),
     path("settings/tokens/<int:token>/revoke/", settings.revoke_token, name="revoke-token"),
+    path("settings/alerts/", alerts.alert_page, name="alerts"),
+    path("settings/alerts/<int:recipient>/test/", alerts.test_recipient, name="test-recipient"),
+    path("settings/alerts/<int:recipient>/remove/", alerts.remove_recipient, name="remove-recipient"),
     path("settings/projects/", settings.project_list, name="projects"),
     path("settings/projects/<project>/", settings.project_page, name="project"),
     path("settings/projects/<project>/remove-member/", settings.remove_member, name="remove-member"),

@@ -166,7 +166,12 @@ class PoolChange(Input):
     runs_images_on_host = serializers.BooleanField(required=False)
     cordons_slow_gpus = serializers.BooleanField(required=False)
     price = serializers.DecimalField(
-        Price.DIGITS, Price.DECIMALS, min_value=0, required=False, allow_null=True, help_text="Of a GPU-hour, from today."
+        Price.DIGITS,
+        Price.DECIMALS,
+        min_value=0,
+        required=False,
+        allow_null=True,
+        help_text="Of a GPU-hour, from today.",
     )
     registry = serializers.CharField(required=False, allow_blank=True, help_text="For baked images.")
     base_image = serializers.CharField(required=False, allow_blank=True)

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from django import template
+from django.conf import settings
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import escape, format_html, format_html_join
@@ -54,7 +55,7 @@ register.filter("duration", units.format_duration)
 register.filter("rough", units.rough)
 register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
-register.filter("gpu_hours", selectors.gpu_hours)
+register.filter("percent", "{:.0%}".format)
 register.filter("words", lambda code: code.replace("_", " ").capitalize())
 
 
@@ -94,6 +95,17 @@ def number(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or "–"
     return units.format_number(value) if math.isfinite(value) else json.dumps(value)
+
+
+@register.filter
+def hours(amount: float | None) -> str:
+    """Or kWh: two decimals, so that a column of them lines up."""
+    return "–" if amount is None else "< 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"
+
+
+@register.filter
+def money(amount: float | None) -> str:
+    return "–" if amount is None else f"{hours(float(amount))} {settings.CURRENCY}"
 
 
 @register.filter

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from django.core.paginator import Paginator
 from django.db.models import Count, Q, QuerySet, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -10,6 +11,7 @@ from django.utils import timezone
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.selectors import projects
+from pooldeck_server.health import selectors as health
 from pooldeck_server.pools import selectors
 from pooldeck_server.pools.filters import PoolFilter
 from pooldeck_server.pools.models import Pool, PoolEvent
@@ -17,11 +19,12 @@ from pooldeck_server.runs import capacity
 from pooldeck_server.runs.selectors import queued_jobs
 from pooldeck_server.scheduling.benchmark import BenchmarkRequest, submit_benchmark
 from pooldeck_server.telemetry.models import Series
-from pooldeck_server.web.cards import gpu_gauges, host_gauges, reading_charts
+from pooldeck_server.web.cards import DEEPER_READINGS, Gauge, gpu_gauges, host_gauges, reading_charts
 from pooldeck_server.web.forms import BenchmarkForm
 from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted
 
 EVENTS = 30
+RANKED_GPUS = 32
 MACHINES = 200
 NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
 
@@ -84,8 +87,11 @@ def pool_list(request: HttpRequest) -> HttpResponse:
 
 def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
     caller, found = caller_of(request), selectors.pool_named(pool)
+    ranked = health.gpus().filter(node__pool=found, simulated=False)
     context = {
         "pool": found,
+        "ranking": Paginator(ranked, RANKED_GPUS).get_page(request.GET.get("gpus")),
+        "top_rate": ranked.values_list("health__ranked__squarings_per_second", flat=True).first(),
         "panel": _panel(caller, found),
         "quotas": [quota for quota in found.quotas.all() if caller.role_in(quota.project_id)],
         "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by(
@@ -106,6 +112,7 @@ def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
     found = selectors.node_named(found_pool, node)
     (use,) = capacity.of_nodes([found])
     prefetch_related_objects(use.attempts, "task", "run__flow")
+    prefetch_related_objects(found.present_gpus, "health")
     span = request.GET["range"] if request.GET.get("range") in NODE_RANGES else "15m"
     real_gpus = [gpu for gpu in found.present_gpus if not gpu.simulated]
     charted = [gpu for gpu in real_gpus if str(gpu.index) == request.GET.get("gpu")] or real_gpus[:1]
@@ -114,7 +121,7 @@ def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
         "pool": found_pool,
         "node": found,
         "use": use,
-        "gpu_panels": [(slot, gpu_gauges(slot.gpu)) for slot in use.slots],
+        "gpu_panels": [(slot, [one for one in gpu_gauges(slot.gpu) if _is_shown(one, recorded)]) for slot in use.slots],
         "host_gauges": host_gauges(100, found.memory_bytes),
         "charts": reading_charts(charted, recorded),
         "real_gpus": real_gpus,
@@ -128,6 +135,11 @@ def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
         "benchmark_form": _benchmark_form(caller, found_pool) if found.is_online else None,
     }
     return render(request, "compute/node.html", context)
+
+
+def _is_shown(gauge: Gauge, recorded: set[str]) -> bool:
+    """Most cards have no deeper readings."""
+    return gauge.name in recorded or not gauge.name.endswith(DEEPER_READINGS)
 
 
 def benchmark(request: HttpRequest, pool: str) -> HttpResponse:

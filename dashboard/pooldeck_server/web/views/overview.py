@@ -5,6 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
 
+from pooldeck_server.health import selectors as health
 from pooldeck_server.pools import selectors as pools
 from pooldeck_server.pools.models import Pool
 from pooldeck_server.runs import capacity
@@ -33,6 +34,8 @@ def overview(request: HttpRequest) -> HttpResponse:
         "waiting_count": own_runs.filter(state__in=WAITING_STATES).count(),
         "troubled_runs": own_runs.filter(recently_failed | Q(state=State.LOST))[:ROWS],
         "troubled_nodes": [node for node in nodes if node.silent or node.gpu_error or node.has_skewed_clock][:ROWS],
+        "troubled_gpus": health.troubled_gpus()[:ROWS],
+        "has_fleet": any(node.present_gpus for node in nodes),
         "recent_runs": own_runs[:ROWS],
         "degraded_pools": [pool for pool in remote if pool.trouble],
         "node_count": len(nodes) + len(machines),

@@ -6,6 +6,7 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import redirect, render
 from django.urls import reverse
+from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from pooldeck.protocol import limits
@@ -19,6 +20,7 @@ from pooldeck_server.scheduling.rerun import rerun
 from pooldeck_server.search import table
 from pooldeck_server.telemetry import selectors as telemetry
 from pooldeck_server.telemetry.models import Kind, Series
+from pooldeck_server.usage import report as usage
 from pooldeck_server.web import charts, flow_parts
 from pooldeck_server.web.cards import cards, reading_charts
 from pooldeck_server.web.forms import PriorityForm
@@ -27,6 +29,7 @@ from pooldeck_server.web.pages import caller_of, cleaned, own_path, page_of
 CARDS_PER_PAGE = 64
 OVERVIEW_CHARTS = 6
 SUMMARY_ROWS = 50
+FINDINGS = 20
 PARAM_ROWS = 1000
 DIFF_LINES = 3000
 
@@ -69,9 +72,12 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
     summary = telemetry.summaries([found], most=SUMMARY_ROWS)[found.pk]
     charted = list(dict.fromkeys([*telemetry.leading_metrics([found.pk]), *summary]))[:OVERVIEW_CHARTS]
     params = list(flattened(found.params))
+    off_page = found.findings.exclude(attempt__in=[task.latest_attempt_id for task in page if task.latest_attempt_id])
     context |= {
         "page": page,
         "cards": cards(caller, page),
+        "other_findings": off_page.select_related("attempt__task")[:FINDINGS],
+        "usage": usage.read(caller, usage.Query("pool", run=found.pk), timezone.now()).total,
         "job": found.only_job,
         "failed_task": failed.order_by("is_leader", "ended_at", "pk").first(),
         "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
@@ -152,6 +158,7 @@ def task_page(request: HttpRequest, run: str, task: int) -> HttpResponse:
         "card": card,
         "attempts": attempts,
         "attempt": chosen,
+        "earlier_findings": chosen.findings.all() if chosen and chosen != found.latest_attempt else (),
         "reading_charts": _readings_of(chosen),
         **(flow_parts.artifacts(found_run, card.step_task, index) if card.step_task else {}),
         **charts.chart_groups(request, list(metrics.values_list("name", flat=True))),
