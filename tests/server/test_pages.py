@@ -8,6 +8,7 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from pooldeck_server.accounts.models import Membership, User
+from pooldeck_server.web.templatetags.pooldeck import STATE_ICONS, icon
 from tests.support.cluster import api_with, browser_of
 
 MARKUP = "<script>alert(1)</script>"
@@ -157,3 +158,9 @@ def test_the_openapi_schema_is_valid_and_complete(browser, tmp_path):
     call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema.yaml")
     schema = browser.get("/api/v1/schema/", headers={"Accept": "application/json"}).json()
     assert {"/api/v1/runs/", "/api/v1/runs/{id}/series/", "/api/v1/pools/"} <= schema["paths"].keys()
+
+
+def test_every_icon_that_a_page_may_show_exists(settings):
+    sources = "".join(path.read_text() for path in (settings.ASSET_DIR / "templates").rglob("*.html"))
+    for name in {*re.findall(r'icon(?: |_name=)"([\w-]+)"', sources), *STATE_ICONS.values()}:
+        assert icon(name).startswith("<svg")

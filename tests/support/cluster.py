@@ -13,6 +13,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, encode
+from pooldeck.protocol.health import Checked, Conditions, GpuCondition
 from pooldeck.protocol.messages import GpuInfo, Hello, Status
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
@@ -23,6 +24,7 @@ from pooldeck_server.runs import actions as runs
 from pooldeck_server.runs.models import Run
 from pooldeck_server.scheduling.admission import CommandRequest, submit_command
 from pooldeck_server.scheduling.dispatch import dispatch
+from tests.support.traces import as_batch
 
 GIB = 1024**3
 
@@ -145,6 +147,25 @@ class PlayedAgent:
         )
 
     @property
+    def due_checks(self):
+        """By the GPU's index."""
+        checks = agents.wanted(self.link, self.cluster.now).checks
+        return {int(check.gpu.rpartition("-")[2]): check for check in checks if not check.due_in_seconds}
+
+    def check(self, index, rate=None, **facts):
+        check = self.due_checks[index]
+        facts = {"torch": "2.13.0", **({"squarings_per_second": rate} if rate else {}), **facts}
+        agents.take_check(self.link, Checked(check.gpu, check.number, facts), self.cluster.now)
+
+    def report(self, index, **condition):
+        conditions = Conditions({f"GPU-{self.node.name}-{index}": GpuCondition(**condition)})
+        agents.take_conditions(self.link, conditions, self.cluster.now)
+
+    def gpu(self, index):
+        found = self.cluster.get("gpus/", node=self.node.name)["results"]
+        return next(gpu for gpu in found if gpu["index"] == index)
+
+    @property
     def wanted(self):
         return agents.wanted(self.link, self.cluster.now).assignments
 
@@ -154,6 +175,7 @@ class PlayedRun:
 
     def __init__(self, cluster, number, rank=None):
         self.cluster, self.number, self.rank, self.seq = cluster, number, rank, 0
+        self.read_seconds = 0
 
     @functools.cached_property
     def ranks(self):
@@ -203,7 +225,7 @@ class PlayedRun:
 
     def start(self, clock_error_seconds=0, **report):
         if self.attempt.number > 1 and self.attempt.state == "assigned":
-            self.seq = 0
+            self.seq = self.read_seconds = 0
         self.send(Batch(started=Started(self.cluster.now.timestamp() + clock_error_seconds, **report)))
 
     def start_ranks(self):
@@ -218,6 +240,16 @@ class PlayedRun:
 
     def log(self, **series):
         return self.send(Batch(metrics=columns(series)))
+
+    def read(self, *traces, seconds_per_batch=20, others=()):
+        """Sends a trace for each of its GPUs as time passes. `others` pairs further ranks with their traces."""
+        for start in range(0, len(traces[0]), seconds_per_batch):
+            for rank, own in ((self, traces), *others):
+                attempt = rank.attempt
+                parts = [trace[start : start + seconds_per_batch] for trace in own]
+                first, rank.read_seconds = rank.read_seconds + 1, rank.read_seconds + len(parts[0])
+                self.cluster.now = max(self.cluster.now, attempt.origin + timedelta(seconds=rank.read_seconds))
+                rank.send(as_batch({gpu.index: part for gpu, part in zip(attempt.own_gpus, parts, strict=True)}, first))
 
     def describe(self, **description):
         return self.send(Batch(descriptions=[description]))

@@ -27,6 +27,8 @@ def card(number, **changes):
         "throttle": 1,
         "computing": [],
         "drawing": [],
+        "rate": 100,
+        "real_time_share": 0,
         **changes,
     }
 

@@ -1,6 +1,7 @@
 """Applies the rules to an attempt's new readings, and acts on what they find. Call inside a transaction."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -37,7 +38,7 @@ def review(attempt: Attempt, traces: Traces, moments: Sequence[float], now: date
     known = {finding.kind: finding for finding in attempt.findings.exclude(kind=Finding.Kind.NAN_LOSS)}
     were_current = {kind for kind, finding in known.items() if finding.is_current}
     seen: set[str] = set()
-    for before, moment in zip(moments, moments[1:], strict=False):
+    for before, moment in itertools.pairwise(moments):
         gpus, is_last = [], moment == moments[-1]
         for card in cards:
             trace = traces.get(card.index, Trace())

@@ -48,7 +48,7 @@ def judge(made: Measurement, health: Health) -> None:
     if health.accepted and health.accepted.baseline == made.baseline:
         passes, peer_rates = passes.filter(pk__gt=health.accepted.pk), []
     else:
-        peer_rates = list(peers(made).values_list("last_pass__squarings_per_second", flat=True))
+        peer_rates = list(filter(None, peers(made).values_list("last_pass__squarings_per_second", flat=True)))
     own_rates = list(filter(None, passes.values_list("squarings_per_second", flat=True)[:BASELINE_PASSES]))
     made.own_rate = statistics.median_high(own_rates) if own_rates else None
     # The lower of two, so that one unusually fast card does not make the others slow.

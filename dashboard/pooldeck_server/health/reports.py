@@ -16,7 +16,8 @@ from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Gpu, Node
 from pooldeck_server.runs.models import Attempt, Run
 
-Trouble, Verdict = Health.Trouble, Measurement.Verdict
+Trouble = Health.Trouble
+Verdict = Measurement.Verdict
 
 CHECK_DTYPE = "fp32"
 SECOND_LOOK = timedelta(minutes=5)

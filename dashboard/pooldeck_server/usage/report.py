@@ -162,7 +162,7 @@ def read(caller: Caller, query: Query, now: datetime) -> Report:
 def _booked(caller: Caller, report: Report, only: dict[str, Any]) -> Iterator[tuple[Any, int | None, date, Totals]]:
     only = {"run_number" if name == "run" else name: value for name, value in only.items()}
     entries = Usage.objects.filter(caller.sees("project_id"), day__range=(report.start, report.end), **only)
-    sums = entries.values_list(_KEYS[report.by][0], "pool", "day").annotate(*map(Sum, _AMOUNTS))
+    sums = entries.values_list(_KEYS[report.by][0], "pool", "day").annotate(*(Sum(name) for name in _AMOUNTS))
     for key, pool_id, day, *amounts in sums.iterator():
         yield key, pool_id, day, Totals(*amounts)
 

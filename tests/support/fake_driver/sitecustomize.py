@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 
 _load_library = ctypes.CDLL.__new__
 
@@ -15,3 +16,9 @@ def _new(cls, name=None, *arguments, **options):
 
 
 ctypes.CDLL.__new__ = _new
+
+# An agent's check of a GPU.
+if "--facts" in getattr(sys, "orig_argv", ()):
+    import fake_workload
+
+    fake_workload.install(os.environ["FAKE_NVML_STATE"])

@@ -42,7 +42,7 @@ STATE_ICONS = {
     "draining": "fence",
     "drained": "fence",
     "ok": "circle-check",
-    "unknown": "circle-help",
+    "unknown": "circle-dashed",
     "warning": "triangle-alert",
     "incompatible": "circle-x",
     "added": "circle-plus",
@@ -55,7 +55,7 @@ register.filter("duration", units.format_duration)
 register.filter("rough", units.rough)
 register.filter("shell_words", units.format_command)
 register.filter("waiting_reason", selectors.waiting_reason)
-register.filter("percent", "{:.0%}".format)
+register.filter("percent", lambda share: f"{share:.0%}")
 register.filter("words", lambda code: code.replace("_", " ").capitalize())
 
 
