@@ -21,7 +21,8 @@ PAGES = [
         "/compute/pools/lab/nodes/node-1/",
     ),
     *("/compute/pools/lab/add-node/", "/compute/pools/lab/settings/"),
-    *("/settings/", "/settings/tokens/", "/settings/projects/default/", "/settings/users/"),
+    *("/settings/", "/settings/tokens/", "/settings/projects/default/", "/settings/users/", "/settings/alerts/"),
+    "/compute/usage/",
 ]
 
 

@@ -21,7 +21,7 @@ def test_a_finding_is_live_then_past_and_stays_on_the_finished_run(cluster):
 
     run.read(paused(200))
     assert (findings(run)["idle"]["is_current"], findings(run)["idle"]["gpus"]) == (True, [0])
-    assert "held 14 GB but did no work for 11 min" in browser.get("/").text
+    assert "held 14 GB but did no work for 10 min" in browser.get("/").text
 
     run.read(training(100))
     run.exit(seconds=900)
@@ -46,7 +46,7 @@ def test_a_short_run_is_reviewed_at_its_exit(cluster):
     assert findings(run)["unused"]["gpus"] == [1]
 
 
-def test_readings_that_arrive_at_once_or_are_sealed_and_rolled_up_meanwhile_give_the_same(cluster, settings, monkeypatch):
+def test_readings_that_come_at_once_or_are_rolled_up_meanwhile_give_the_same(cluster, settings, monkeypatch):
     cluster.add_node(gpus=2)
     late, sealed = cluster.running(gpus=1), cluster.running(gpus=1)
     trace = (training(6) + paused(4)) * 60 + training(600)

@@ -69,7 +69,11 @@ def test_a_healthy_trace_raises_nothing(name):
             "was slowed by heat for 50% of its working time, at up to 88 °C; have",
         ),
         ("throttled", training(120, throttle_reasons=POWER_BRAKE), "slowed by its hardware for 100%"),
-        ("near_out_of_memory", training(300, memory_used_bytes=23.2 * GIB), "had 23.2 GB of its 24 GB in use for 2 min"),
+        (
+            "near_out_of_memory",
+            training(300, memory_used_bytes=23.2 * GIB),
+            "had 23.2 GB of its 24 GB in use for 2 min",
+        ),
     ],
 )
 def test_each_finding_has_its_evidence_and_comes_alone(kind, readings, evidence):

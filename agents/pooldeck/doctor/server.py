@@ -23,10 +23,11 @@ SKEW_SECONDS = 5
 
 def check(url: str | None) -> Iterator[Result]:
     """With the credential that an agent here would use."""
-    own = config.current_sign_in(url)
-    joined = [one for one in saved_credentials() if not url or one.url == own.url]
-    sign_in = joined[0] if joined else own
+    sign_in = None
     try:
+        own = config.current_sign_in(url)
+        joined = [one for one in saved_credentials() if not url or one.url == own.url]
+        sign_in = joined[0] if joined else own
         api = Api(sign_in, ANSWER_SECONDS)
         asked_at = time.time()
         date, now = api.server_date(), (asked_at + time.time()) / 2
@@ -34,7 +35,7 @@ def check(url: str | None) -> Iterator[Result]:
         joining = 'Set POOLDECK_URL and POOLDECK_TOKEN as the pool\'s "Add a node" page shows.'
         reaching = "Check the address and any firewall. A server takes other machines only with --host 0.0.0.0."
         yield Result("Clock", SKIPPED, "There is no server to compare it with.")
-        yield Result("Server", FAILED, str(error), reaching if sign_in.url and sign_in.token else joining)
+        yield Result("Server", FAILED, str(error), reaching if sign_in and sign_in.url and sign_in.token else joining)
         return
     yield _clock(date, now)
     yield _access(api, is_node=bool(joined))
