@@ -1,4 +1,4 @@
-"""The process behind `pooldeck up`, `demo`, `move-to-postgres` and `manage`."""
+"""The process behind `pooldeck up`, `demo`, `backup`, `restore`, `move-to-postgres` and `manage`."""
 
 import argparse
 import os
@@ -64,6 +64,23 @@ def move(_: list[str]) -> None:
         raise PooldeckError(f"Nothing was moved: {cause}. Mend that, and try again.") from None
 
 
+def backup(arguments: list[str]) -> None:
+    _set_up_django()
+
+    from pooldeck_server.serving.backups import commands
+
+    commands.back_up(arguments[0], "--json" in arguments[1:])
+
+
+def restore(arguments: list[str]) -> None:
+    listening.lock_folder("Stop it first.")
+    _set_up_django()
+
+    from pooldeck_server.serving.backups import commands
+
+    commands.restore(arguments[0], "--replace" in arguments[1:], "--json" in arguments[1:])
+
+
 def manage(arguments: list[str]) -> None:
     _set_up_django()
 
@@ -75,7 +92,8 @@ def manage(arguments: list[str]) -> None:
 def main() -> None:
     lifetime.end_with_parent()
     with exit_with_one_line():
-        {"serve": serve, "migrate": migrate, "move": move, "manage": manage}[sys.argv[1]](sys.argv[2:])
+        commands = {command.__name__: command for command in (serve, migrate, backup, restore, move, manage)}
+        commands[sys.argv[1]](sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -32,6 +32,11 @@ def let_go() -> None:
         connection.close()
 
 
+def allow_slow_transaction() -> None:
+    """On PostgreSQL, for one that waits for a disk between its queries."""
+    rows("SELECT set_config('idle_in_transaction_session_timeout', '0', true)")
+
+
 def size_bytes() -> int:
     if is_shared():
         return rows("SELECT pg_database_size(current_database())")[0][0]

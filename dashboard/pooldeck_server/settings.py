@@ -13,6 +13,7 @@ STATE_DIR = config.home() / "server"
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 BLOB_DIR = STATE_DIR / "blobs"
 SQLITE_FILE = STATE_DIR / "pooldeck.sqlite3"
+BACKUP_DIR = Path(given.text("POOLDECK_BACKUP_DIR") or STATE_DIR / "backups").expanduser()
 LOST_AFTER_SECONDS = given.number("POOLDECK_LOST_AFTER_SECONDS", 30, lowest=3)
 FULL_RATE_READINGS_DAYS = given.number("POOLDECK_FULL_RATE_READINGS_DAYS", 7, lowest=0)
 # 0 keeps them for ever.
@@ -35,6 +36,7 @@ _PACKAGE = Path(__file__).resolve().parent
 ASSET_DIR = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parents[1]
 
 SECRET_KEY = given.secret_key("POOLDECK_SECRET_KEY", STATE_DIR / "secret-key")
+IS_SECRET_KEY_GIVEN = bool(given.text("POOLDECK_SECRET_KEY"))
 DEBUG = given.text("POOLDECK_DEBUG") == "1"
 # Nodes reach the server by any of its names, and nothing is served without a credential.
 ALLOWED_HOSTS = ["*"]

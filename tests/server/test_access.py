@@ -3,15 +3,15 @@ from datetime import timedelta
 
 import pytest
 from django.test import Client
-from django.urls import URLPattern, get_resolver
 from django.utils import timezone
 
-from pooldeck_server.accounts import actions
-from pooldeck_server.accounts.models import SignInLink, Token
+from pooldeck_server.accounts import actions, throttling
+from pooldeck_server.accounts.models import PasswordAttempt, SignInLink, Token
 from pooldeck_server.pools.actions import create_join_token
 from tests.support.cluster import api_of, api_with, browser_of
+from tests.support.routes import every_route
 
-OPEN_TO_ALL = {"healthz", "favicon.ico", "sign-in/", "sign-in/link/", "admin/login/"}
+OPEN_TO_ALL = {"healthz", "favicon.ico", "sign-in/", "sign-in/link/"}
 SAMPLE_VALUES = {"sha256": "0" * 64, "uuid": "00000000-0000-4000-8000-000000000000", "app_label": "runs"}
 
 
@@ -24,14 +24,10 @@ def run(cluster):
     return run
 
 
-def every_path(resolver=None, prefix=""):
-    for entry in (resolver or get_resolver()).url_patterns:
-        pattern = prefix + str(entry.pattern).strip("^$")
-        if isinstance(entry, URLPattern):
-            fill = lambda found: SAMPLE_VALUES.get(found[1], "1")  # noqa: E731
-            yield re.sub(r"<(\w+):?\w*>", fill, re.sub(r"\(\?P<(\w+)>[^)]*\)", fill, pattern))
-        else:
-            yield from every_path(entry, pattern)
+def every_path():
+    for route in every_route():
+        named = re.sub(r"\(\?P<(\w+)>[^)]*\)", r"<\1>", route.rstrip("$"))
+        yield re.sub(r"<(\w+):?\w*>", lambda found: SAMPLE_VALUES.get(found[1], "1"), named)
 
 
 def test_no_route_answers_without_a_user_or_token(run):
@@ -184,3 +180,35 @@ def test_a_session_cannot_be_used_from_another_site(cluster, run):
     browser.force_login(cluster.admin.user)
     for path in (f"/runs/{run.number}/cancel/", f"/api/v1/runs/{run.number}/cancel/"):
         assert browser.post(path, {}, "application/json").status_code == 403
+
+
+def guess(username="ada", password="wrong", address="192.0.2.1", path="/sign-in/"):
+    return Client(REMOTE_ADDR=address).post(path, {"username": username, "password": password})
+
+
+@pytest.fixture
+def ada(cluster):
+    user = cluster.add_user("ada").user
+    user.set_password("right")
+    user.save()
+    return user
+
+
+def test_guessing_a_password_stops_for_that_user_and_address_and_for_a_while(ada):
+    assert {guess(name).status_code for name in ["ada", "ADA ", "ａda", "Ada", "ada"] * 2} == {200}
+    refused = guess(password="right")
+    assert (refused.status_code, "Try again in 15 minutes" in refused.text) == (429, True)
+    assert 0 < int(refused["Retry-After"]) <= 900
+    assert guess(password="right", path="/admin/login/").url.startswith("/sign-in/")
+    assert (guess("bob").status_code, guess(password="right", address="192.0.2.2").status_code) == (200, 302)
+    PasswordAttempt.objects.update(at=timezone.now() - throttling.WINDOW)
+    assert (guess(password="right").status_code, PasswordAttempt.objects.count()) == (302, 0)
+
+
+def test_guesses_from_many_addresses_or_at_many_users_are_limited_too(cluster, ada):
+    for number in range(throttling.FOR_A_USER):
+        throttling.count_attempt("ada", f"198.51.100.{number}", cluster.now)
+    for number in range(throttling.FROM_AN_ADDRESS):
+        throttling.count_attempt(f"user-{number}", "192.0.2.9", cluster.now)
+    assert (guess(password="right").status_code, guess("bob", address="192.0.2.9").status_code) == (429, 429)
+    assert Client().get(f"/sign-in/link/?token={actions.create_sign_in_link(cluster.admin, ada)}").url == "/"

@@ -1,16 +1,7 @@
-import re
-
 from tests.support.flows import UserFlow
 from tests.support.services import Minio
+from tests.support.snapshots import ODD_SCRIPT, everything
 
-SCRIPT = """
-    run = pooldeck.init(flow="odd", params={"z": 1e22, "a": "日本語" * 400, "nested": {"b": None}}, tags=["α"])
-    for step, value in enumerate([1.5, float("nan"), float("inf"), 5e-324, -0.0]):
-        run.log({"loss": value}, step=step)
-    print("tab\\there \\\\N")
-    open("weights.bin", "wb").write(bytes(range(256)))
-    run.log_file("weights.bin")
-"""
 FLOW = """
     @step
     def start(self):
@@ -19,23 +10,12 @@ FLOW = """
 """
 
 
-def everything(site):
-    runs = site.get("runs/")["results"]
-    paths = ["runs/", "flows/", "users/", "projects/", "projects/default/secrets/", "tokens/", "pools/lab/events/"]
-    paths += [f"runs/{run['id']}/{part}" for run in runs for part in ("", "logs/", "artifacts/")]
-    paths += [f"runs/{run['id']}/points/?name=loss" for run in runs if run["summary"]]
-    shown = {path: site.api.get(path).raise_for_status().text for path in paths}
-    files = [one["url"] for run in runs for one in site.get(f"runs/{run['id']}/artifacts/")["results"]]
-    timeless = {path: re.sub(r'"last_used_at":"[^"]*"', "", text) for path, text in shown.items()}
-    return timeless, [site.api.get(url).raise_for_status().content for url in files]
-
-
 def test_a_sqlite_install_moves_to_postgresql_and_s3_whole(install):
     site = install.site(POOLDECK_DATABASE_URL=None, POOLDECK_REDIS_URL=None, POOLDECK_SECRET_KEY=None).start_server()
     agent = site.start_agent()
     site.add_user("ada", default="member")
     site.cli("secret", "set", "WORD", stdin="open-sesame")
-    site.run_script(SCRIPT)
+    site.run_script(ODD_SCRIPT)
     flow = UserFlow(site, FLOW)
     flow.run()
     site.wait_for(site.submit("print('on a pool')"), "completed")

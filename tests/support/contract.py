@@ -31,7 +31,7 @@ class Rig:
     """
 
     def __init__(self, site, address):
-        self.site, self.cable = site, Cable(site.port, address)
+        self.site, self.cable = site, Cable(site.port, host=address)
         self.settings = {**self.settings, "server_url": f"http://{address}:{self.cable.port}"}
         site.post("pools/", name="far", backend=self.backend, settings=self.settings)
         wait_until(lambda: self.pool["shapes"])

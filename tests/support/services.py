@@ -19,7 +19,7 @@ import psycopg
 import pytest
 import redis
 
-from tests.support.site import wait_until
+from tests.support.site import Site, wait_until
 
 KEYS = {"AWS_ACCESS_KEY_ID": "pooldeck", "AWS_SECRET_ACCESS_KEY": "not-a-secret", "AWS_DEFAULT_REGION": "us-east-1"}
 SECRET_KEY = "a-key-that-every-server-of-a-test-shares-0123456789abcdef"
@@ -38,8 +38,8 @@ def program(name, *folders):
 class Service:
     """Its process may be killed and started again, on the same port and data."""
 
-    def __init__(self):
-        self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="pooldeck-service-"))
+    def __init__(self, parent=None):
+        self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="pooldeck-service-", dir=parent))
 
     def spawn(self, *command, **options):
         with (self.folder / "log").open("ab") as log:
@@ -62,9 +62,9 @@ class Service:
 
 
 class Postgres(Service):
-    def __init__(self, fsync=False):
+    def __init__(self, fsync=False, parent=None):
         self.bin = Path(program("initdb", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))).parent
-        super().__init__()
+        super().__init__(parent)
         # It refuses to run as root.
         self.account = {"user": "nobody", "group": pwd.getpwnam("nobody").pw_gid} if os.geteuid() == 0 else {}
         if self.account:
@@ -121,6 +121,26 @@ class Redis(Service):
     def is_ready(self):
         with contextlib.suppress(redis.ConnectionError), redis.Redis.from_url(self.url) as client:
             return client.ping()
+
+
+class Install:
+    """Servers that share a database and a Redis of their own, which a test may kill."""
+
+    def __init__(self, folder, postgres, redis):
+        self.folder, self.postgres, self.redis, self.sites = folder, postgres, redis, []
+        self.settings = {
+            "POOLDECK_DATABASE_URL": postgres.url,
+            "POOLDECK_REDIS_URL": redis.url,
+            "POOLDECK_SECRET_KEY": SECRET_KEY,
+        }
+        (folder / "files").mkdir()
+
+    def site(self, **changes):
+        site = Site(self.folder / f"site-{len(self.sites)}", **self.settings | changes)
+        (site.home / "server").mkdir(parents=True)
+        (site.home / "server/blobs").symlink_to(self.folder / "files")
+        self.sites.append(site)
+        return site
 
 
 class Minio:

@@ -55,6 +55,8 @@ class Attempts:
         self._wanted = {assignment.attempt: assignment for assignment in wanted.assignments}
         self._over = {attempt: why for attempt, why in self._over.items() if attempt in self._wanted}
         for attempt, held in self.held.items():
+            if attempt in self._wanted:
+                held.stored_seq = self._wanted[attempt].stored_seq
             if not self._should_run(attempt):
                 held.stop()
         for attempt, assignment in self._wanted.items():

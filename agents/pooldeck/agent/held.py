@@ -30,6 +30,8 @@ class HeldAttempt:
         self._has_exit = False
         self._is_stopping = False
         self._acked_seq = 0
+        # As the server last said. It decides only where a new connection starts.
+        self.stored_seq = limits.INTEGER
         self._in_flight: deque[spool.Frame] = deque()
         self._wake = asyncio.Event()
         self._doorbell = folder.open_doorbell()
@@ -43,8 +45,8 @@ class HeldAttempt:
                 os.kill(pid, CANCEL_SIGNAL)
 
     async def ship(self, send: Callable[[bytes], Awaitable[None]], before_exit: Callable[[], Awaitable[None]]) -> None:
-        """Send the spool over one connection, from the first batch not known to be stored."""
-        reader, previous = spool.SpoolReader(self.folder.path, self._acked_seq), 0
+        """Send the spool over one connection, from the first batch that the server lacks and the disk still has."""
+        reader, previous = spool.SpoolReader(self.folder.path, min(self._acked_seq, self.stored_seq)), 0
         self._in_flight.clear()
         while True:
             self._wake.clear()

@@ -58,7 +58,7 @@ for report in (
     *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
     *(finding.tag, finding.cancel, finding.delete, access.sync, reports.pools, compute.queue, compute.nodes),
     *(compute.gpus, compute.cordon, compute.drain, compute.uncordon, usage.usage, node.doctor, node.install_torch),
-    server.move_to_postgres,
+    *(server.backup, server.restore, server.move_to_postgres),
 ):
     app.command()(report)
 env = new_app("Read, lock, check and build environments.")

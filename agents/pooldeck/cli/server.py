@@ -12,7 +12,7 @@ import typer
 from pooldeck import browser, lifetime
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS
 from pooldeck.cli import launching
-from pooldeck.cli.common import notify
+from pooldeck.cli.common import AsJson, notify
 from pooldeck.client import config
 from pooldeck.client.api import Api
 from pooldeck.errors import PooldeckError
@@ -35,6 +35,23 @@ def up(
     """Start the server and an agent for this machine."""
     flags = ["--no-agent"] * no_agent + ["--no-browser"] * no_browser
     _become_server("serve", host, str(port), *flags)
+
+
+def backup(
+    file: Annotated[str, typer.Argument(help="A new file, or a folder. Default: the server's own backups.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Write the server's database and files to a ZIP file. The server may be running."""
+    _become_server("backup", file, *["--json"] * as_json)
+
+
+def restore(
+    file: Annotated[str, typer.Argument(help="What `pooldeck backup` wrote.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Move the present database aside.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give a stopped server, or a new one, the data of a backup."""
+    _become_server("restore", file, *["--replace"] * replace, *["--json"] * as_json)
 
 
 def move_to_postgres() -> None:

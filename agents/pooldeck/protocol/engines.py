@@ -41,8 +41,8 @@ class Visit:
 
 @dataclass(frozen=True)
 class Orders:
-    # The last batch that is dealt with for good.
-    seq: int = 0
+    # The last batch that is dealt with for good. None if the server has disowned the job.
+    seq: Optional[int] = None
     stop: bool = False
     may_leave: bool = False
     assignment: Optional[Assignment] = None

@@ -184,6 +184,8 @@ class Assignment:
     millicpus: int = 0
     memory_bytes: int = 0
     gpu_count: int = 0
+    # The last batch that the server has. After a restore it is lower than what was acknowledged.
+    stored_seq: int = 0
     # Variables too, but masked in its output. They are sent only until it has started.
     secrets: Dict[str, str] = field(default_factory=dict, repr=False)
 

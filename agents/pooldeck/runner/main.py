@@ -143,7 +143,7 @@ class Runner:
                 exited_at = min(exited_at, lease_clock())
             batches, was_stopped = shipment.next_batches(), shipment.was_stopped
             orders = self._ask(dataclasses.replace(self._visit, was_stopped=was_stopped), batches)
-            if orders:
+            if orders and orders.seq is not None:
                 shipment.acknowledge(orders.seq)
             if orders and was_stopped:
                 leave_at = min(leave_at, lease_clock() + LINGER_SECONDS)

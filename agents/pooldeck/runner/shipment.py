@@ -20,6 +20,8 @@ class Shipment:
         self._reader = spool.SpoolReader(folder.path)
         self._waiting: list[spool.Frame] = []
         self._acked_seq = 0
+        # What the server must have before the next batch. 0 when the spool holds nothing earlier.
+        self._previous = 0
         self._ended: Ended | None = None
         self.is_delivered = self.is_behind = False
 
@@ -61,7 +63,10 @@ class Shipment:
             self._waiting.append(self._as_last(frame) if frame.final else frame)
             size_bytes += len(frame.body)
         # One byte too many gets an oversized batch rejected, where all of it would be refused at the door.
-        return [Envelope(self._attempt, one.seq, 0).wrap(one.body[: limits.BATCH_BYTES + 1]) for one in self._waiting]
+        return [
+            Envelope(self._attempt, one.seq, self._previous).wrap(one.body[: limits.BATCH_BYTES + 1])
+            for one in self._waiting
+        ]
 
     def _as_last(self, frame: spool.Frame) -> spool.Frame:
         batch = decode(frame.body)
@@ -71,6 +76,13 @@ class Shipment:
         return dataclasses.replace(frame, body=encode(batch))
 
     def acknowledge(self, seq: int) -> None:
+        # A server that was restored has less than it had acknowledged.
+        if seq < self._acked_seq:
+            self._reader, self._waiting = spool.SpoolReader(self._folder.path, seq), []
+            self._acked_seq, self._previous, self.is_delivered = seq, 0, False
+            return
+        if any(frame.seq <= seq for frame in self._waiting):
+            self._previous = min(seq, self._waiting[-1].seq)
         self.is_delivered |= any(frame.final and frame.seq <= seq for frame in self._waiting)
         self._waiting = [frame for frame in self._waiting if frame.seq > seq]
         self._acked_seq = max(self._acked_seq, seq)

@@ -90,3 +90,14 @@ class SignInLink(Secret):
     """Revoked by its first use."""
 
     user = models.ForeignKey(User, models.CASCADE, related_name="+")
+
+
+class PasswordAttempt(models.Model):
+    """A recent one that has failed, or is being checked."""
+
+    username_digest = models.CharField(max_length=64, db_index=True)
+    address = models.TextField(db_index=True)
+    at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.address

@@ -128,7 +128,10 @@ def take_missing(link: Link, missing: Missing, now: datetime) -> None:
         elif assignments.should_stop(attempt):
             report = Ended("cancelled")
         else:
-            message = "The node no longer has this task; its agent's folder may have been deleted. Submit it again."
+            message = (
+                "The node no longer has this task. Either its agent's folder was deleted, or the task ended after the "
+                "backup that the server was restored from. Look at its output, and submit it again if need be."
+            )
             report = Ended("vanished", message=message)
         reports.ended(attempt, report, now)
 

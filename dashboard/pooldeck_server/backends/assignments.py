@@ -6,7 +6,7 @@ from pooldeck_server.runs import task_tokens
 from pooldeck_server.runs.models import Attempt, AttemptState, Job
 from pooldeck_server.vault import selectors as vault
 
-RELATED = ("task__job__lock__environment", "run__project", "run__owner", "run__code")
+RELATED = ("task__job__lock__environment", "run__project", "run__owner", "run__code", "stream")
 
 
 def _job_of(attempt: Attempt) -> Job:
@@ -60,5 +60,6 @@ def of(attempt: Attempt) -> Assignment:
         millicpus=job.millicpus,
         memory_bytes=job.memory_bytes,
         gpu_count=attempt.gpu_count,
+        stored_seq=attempt.stream.stored_seq if hasattr(attempt, "stream") else 0,
         secrets=secrets,
     )

@@ -1,5 +1,6 @@
 """Runners in engines' containers: what the server makes of a visit. Call on the writer."""
 
+import contextlib
 from datetime import datetime
 
 from pooldeck.protocol import engines, limits
@@ -32,8 +33,10 @@ def take_visit(authority: EngineJob, body: bytes, now: datetime) -> Orders:
     attempt = _claimed(job, visit, now)
     if attempt.state != AttemptState.ENDED:
         _hear(attempt, visit, now)
-    for envelope, content in batches:
-        ingest.store_batch(attempt, envelope, content, now)
+    # After a restore. The orders say where the runner must start again.
+    with contextlib.suppress(ingest.OutOfOrder):
+        for envelope, content in batches:
+            ingest.store_batch(attempt, envelope, content, now)
     if visit.was_stopped and not attempt.is_delivered:
         attempt.is_delivered = True
         quick_save(attempt, "is_delivered")

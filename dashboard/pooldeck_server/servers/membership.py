@@ -35,9 +35,12 @@ def alive() -> QuerySet[Server]:
     return Server.objects.filter(expires_at__gt=Now())
 
 
+def key_digest() -> str:
+    return salted_hmac("pooldeck.server", "", algorithm="sha256").hexdigest()[:16]
+
+
 def _traits() -> dict[str, str]:
-    digest = salted_hmac("pooldeck.server", "", algorithm="sha256").hexdigest()[:16]
-    return {"key_digest": digest, "store": settings.STORAGE or _mark_of(Path(settings.BLOB_DIR))}
+    return {"key_digest": key_digest(), "store": settings.STORAGE or _mark_of(Path(settings.BLOB_DIR))}
 
 
 def _mark_of(folder: Path) -> str:

@@ -15,7 +15,7 @@ from django.db.models.functions import Concat
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.units import counted
 from pooldeck_server.accounts.models import User
-from pooldeck_server.database import is_shared, rows
+from pooldeck_server.database import allow_slow_transaction, is_shared, rows
 from pooldeck_server.errors import NotFound
 from pooldeck_server.serving import startup
 from pooldeck_server.storage import stores
@@ -36,7 +36,7 @@ def move(say: Callable[[str], None]) -> None:
         missing = _copy_files(source, say) if settings.STORAGE else []
         with transaction.atomic():
             _require_empty()
-            rows("SELECT set_config('idle_in_transaction_session_timeout', '0', true)")
+            allow_slow_transaction()
             tables = [model for model in apps.get_models(include_auto_created=True) if not model._meta.proxy]
             with connection.cursor() as cursor:
                 # A migration has filled in content types and permissions, perhaps under other numbers.

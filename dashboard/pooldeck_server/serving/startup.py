@@ -1,14 +1,20 @@
 """What a server does before it answers: migrate, and make sure that someone can get in."""
 
+import sys
+from typing import Any
+
+from django.conf import settings
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
+from django.utils import timezone
 
 from pooldeck.client import config
 from pooldeck.errors import PooldeckError
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.database import is_shared
+from pooldeck_server.serving.backups import making
 
 MIGRATION_LOCK = int.from_bytes(b"migrate")
 
@@ -17,19 +23,30 @@ def migrate() -> None:
     if not is_shared():
         _migrate()
         return
+    # Servers that start together migrate in turn.
+    with _own_connection() as turn:
+        turn.execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
+        _migrate()
+
+
+def require_database() -> None:
+    if is_shared():
+        _own_connection().close()
+
+
+def _own_connection() -> Any:
+    """Not from the pool, which would hide why it cannot connect."""
     import psycopg
 
-    # Not from the pool, which would hide why it cannot connect. Servers that start together migrate in turn.
     try:
-        turn = psycopg.connect(**connection.get_connection_params(), autocommit=True)
+        own = psycopg.connect(**connection.get_connection_params(), autocommit=True)
     except psycopg.Error as error:
         cause = " ".join(str(error).split()[:60])
         raise PooldeckError(f"Cannot connect to PostgreSQL ({cause}). Check POOLDECK_DATABASE_URL.") from None
-    with turn:
-        if turn.info.parameter_status("server_encoding") != "UTF8":
-            raise PooldeckError("The database is not in UTF-8. Make one with `createdb -E UTF8 -T template0`.")
-        turn.execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
-        _migrate()
+    if own.info.parameter_status("server_encoding") != "UTF8":
+        own.close()
+        raise PooldeckError("The database is not in UTF-8. Make one with `createdb -E UTF8 -T template0`.")
+    return own
 
 
 def place_of_data() -> str:
@@ -46,7 +63,21 @@ def _migrate() -> None:
             "Upgrade this one, or give it other data."
         )
     if executor.migration_plan(loader.graph.leaf_nodes()):
+        _back_up()
         call_command("migrate", verbosity=0, skip_checks=True)
+
+
+def _back_up() -> None:
+    if not making.has_data():
+        return
+    try:
+        path = making.before_migration(timezone.now())
+    except OSError as error:
+        raise PooldeckError(
+            f"The database needs an upgrade, but no backup could be written to {settings.BACKUP_DIR} first "
+            f"({error.strerror}). Make room there, or set POOLDECK_BACKUP_DIR."
+        ) from None
+    print(f"Upgrading the database. Its former state is in {path}.", file=sys.stderr, flush=True)
 
 
 def sign_in_admin(url: str) -> tuple[Caller, config.SignIn]:

@@ -1,5 +1,5 @@
 from django.contrib.auth.decorators import login_not_required
-from django.contrib.auth.views import LoginView, LogoutView
+from django.contrib.auth.views import LogoutView
 from django.templatetags.static import static
 from django.urls import path
 from django.views.generic import RedirectView
@@ -27,7 +27,7 @@ urlpatterns = [
     path("", overview.overview, name="overview"),
     path("healthz", sessions.health),
     path("favicon.ico", login_not_required(RedirectView.as_view(url=static("icon.svg")))),
-    path("sign-in/", LoginView.as_view(template_name="sign_in.html", redirect_authenticated_user=True), name="sign-in"),
+    path("sign-in/", sessions.SignInView.as_view(), name="sign-in"),
     path("sign-in/link/", sessions.sign_in_by_link, name="sign-in-link"),
     path("sign-out/", LogoutView.as_view(), name="sign-out"),
     path("runs/", run_table.run_list, name="runs"),

@@ -1,16 +1,50 @@
 """Signing in, and the health check: all that needs no user."""
 
+from typing import Any
+
 from django.contrib import auth, messages
 from django.contrib.auth.decorators import login_not_required
+from django.contrib.auth.forms import AuthenticationForm
+from django.contrib.auth.views import LoginView, redirect_to_login
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse
 from django.shortcuts import redirect
 from django.urls import reverse
+from django.utils import timezone
 from django.views.decorators.http import require_GET
 
-from pooldeck_server.accounts import actions
+from pooldeck_server.accounts import actions, throttling
 from pooldeck_server.accounts.models import Project
+from pooldeck_server.errors import Forbidden
 from pooldeck_server.web.pages import own_path
+
+
+class SignInView(LoginView):
+    template_name = "sign_in.html"
+    redirect_authenticated_user = True
+
+    def post(self, request: HttpRequest, *arguments: Any, **options: Any) -> HttpResponse:
+        username = AuthenticationForm.base_fields["username"].to_python(request.POST.get("username"))
+        attempt = (username or "", request.META.get("REMOTE_ADDR", ""))
+        try:
+            throttling.count_attempt(*attempt, timezone.now())
+        except throttling.TooManyAttempts as refusal:
+            messages.error(request, str(refusal))
+            context = self.get_context_data(form=AuthenticationForm(initial={"username": username}))
+            return self.render_to_response(context, status=refusal.status, headers={"Retry-After": refusal.seconds})
+        return super().post(request, *arguments, **options)
+
+    def form_valid(self, form: AuthenticationForm) -> HttpResponse:
+        throttling.forgive(form.cleaned_data["username"], self.request.META.get("REMOTE_ADDR", ""))
+        return super().form_valid(form)
+
+
+@login_not_required
+def admin_sign_in(request: HttpRequest) -> HttpResponse:
+    """In place of the form of Django's admin, which would take guesses without a limit."""
+    if request.user.is_authenticated:
+        raise Forbidden("Django's admin is for admins of the server. Ask one of them.")
+    return redirect_to_login(own_path(request.GET.get("next"), reverse("admin:index")))
 
 
 @login_not_required

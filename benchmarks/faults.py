@@ -1,0 +1,22 @@
+"""The long form of the fault suite."""
+
+import os
+from collections.abc import Iterator
+
+from benchmarks.harness import Result
+from tests.support import storm
+
+FAULTS = {"sqlite": 110, "postgres": 120}
+SEED = int(os.environ.get("BENCHMARK_SEED", 2))
+
+
+def measure() -> Iterator[Result]:
+    for database, count in FAULTS.items():
+        report = storm.run(database, count, SEED)
+        endings = ", ".join(f"{number} {state}" for state, number in report["endings"].items())
+        detail = (
+            f"{report['runs']} runs ({endings}), {report['attempts']} attempts, {report['records']:,} records stored, "
+            f"{report['dropped']:,} dropped by full spools and counted"
+        )
+        measure = f"Breaches in {sum(report['faults'].values())} faults on {database}"
+        yield Result(measure, len(report["breaches"]), "", 0, "\n".join([detail, *report["breaches"]]))

@@ -1,0 +1,128 @@
+"""One server under a fleet and its viewers, at full size and at a tenth of it."""
+
+import asyncio
+import contextlib
+import os
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import psutil
+
+from benchmarks.harness import Result, median_ms
+from benchmarks.played_fleet import GPUS, PlayedNode
+from benchmarks.played_viewer import PlayedViewer
+from tests.support.site import Site, wait_until
+
+NODES, VIEWERS = 200, 100
+SECONDS = float(os.environ.get("BENCHMARK_LOAD_SECONDS", 600))
+OVERVIEW_CARDS = 12
+PAGES = ("/", "/runs/", "/runs/1/", "/compute/pools/", "/compute/pools/fleet/", "/compute/nodes/", "/compute/queue/")
+
+
+class Load:
+    """The played side runs in a thread of its own, so that the caller can go on in plain steps."""
+
+    def __init__(self, site: Site, nodes: int) -> None:
+        self.site, self._loop = site, asyncio.new_event_loop()
+        self._running: list[Future[None]] = []
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        site.post("pools/", name="fleet")
+        site.api.patch("pools/fleet/", json={"check_hours": 0}).raise_for_status()
+        names = [f"node-{number:03}" for number in range(nodes)]
+        joined = {name: site.post("nodes/join/", pool="fleet", name=name)["credential"] for name in names}
+        self.nodes = [PlayedNode(site.url, name, credential) for name, credential in joined.items()]
+        for node in self.nodes:
+            self._play(node.run())
+        wait_until(lambda: all(node.accepted_at for node in self.nodes))
+
+    def fill(self, **request: int) -> None:
+        """With jobs of this size, until every GPU is at work."""
+        for _ in range(GPUS * len(self.nodes) // (request["gpus"] * request.get("nodes", 1))):
+            self.site.post("jobs/", command=["train"], pool="fleet", **request)
+        wait_until(lambda: all(len(node.tasks) * request["gpus"] == GPUS for node in self.nodes), 120)
+
+    def view(self, number: int, cards: int = OVERVIEW_CARDS, stalls: bool = False) -> PlayedViewer:
+        attempts = [attempt for node in self.nodes for attempt in node.tasks]
+        own = {attempts[(cards * number + place) % len(attempts)] for place in range(cards)}
+        topics = ["runs", "pools", "fleet", *(f"card/attempt/{attempt}" for attempt in own)]
+        viewer = PlayedViewer(self.site.url, self.site.token, topics)
+        self._play(viewer.run(stalls))
+        return viewer
+
+    def _play(self, work: Coroutine[Any, Any, None]) -> None:
+        self._running.append(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def close(self) -> None:
+        for work in self._running:
+            # Raises what ended it, if it has ended.
+            work.cancel() or work.result()
+
+
+@contextlib.contextmanager
+def loaded(nodes: int, **request: int) -> Iterator[Load]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Site(folder)) as site,
+        contextlib.closing(Load(site.start_server(), nodes)) as load,
+    ):
+        load.fill(**request)
+        yield load
+
+
+def measure() -> Iterator[Result]:
+    for share in (10, 1):
+        with loaded(NODES // share, gpus=GPUS) as load:
+            yield from _steady(load, VIEWERS // share, SECONDS / share)
+            yield _reconnection(load)
+
+
+def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
+    size, server = f"{len(load.nodes)} agents", psutil.Process(load.site.server.pid)
+    viewers = [load.view(number) for number in range(viewer_count)]
+    wait_until(lambda: all(viewer.has_all for viewer in viewers), 120)
+    browser, began, cpu_before = load.site.browser(), time.monotonic(), sum(server.cpu_times()[:2])
+    pages_ms: dict[str, list[float]] = {path: [] for path in PAGES}
+    halves, memory_mb = [], []
+    for half in (1, 2):
+        _taken_delays(viewers)
+        while time.monotonic() < began + half * seconds / 2:
+            for path in PAGES:
+                pages_ms[path].append(median_ms(lambda: browser.get(path).raise_for_status(), 1))  # noqa: B023
+                memory_mb.append(server.memory_info().rss / 1e6)
+                time.sleep(1)
+        halves.append(_taken_delays(viewers))
+        load.view(0, cards=len(load.nodes), stalls=True) if half == 1 else None
+    cores = (sum(server.cpu_times()[:2]) - cpu_before) / (time.monotonic() - began)
+    for delays, company in zip(halves, (f"{viewer_count} viewers", "a stalled viewer too"), strict=True):
+        detail = f"median {statistics.median(delays):.0f} ms, slowest {max(delays):.0f} ms, {len(delays):,} deliveries"
+        yield Result(f"{size}, {company}: delivery, p99", statistics.quantiles(delays, n=100)[-1], " ms", 250, detail)
+    medians = {path: statistics.median(spans) for path, spans in pages_ms.items()}
+    detail = ", ".join(f"{path} {medians[path]:.0f} (at worst {max(pages_ms[path]):.0f})" for path in PAGES)
+    yield Result(f"{size}: slowest page, median", max(medians.values()), " ms", 300, detail)
+    fifth = len(memory_mb) // 5
+    course = ", ".join(f"{statistics.mean(memory_mb[part * fifth :][:fifth]):.0f}" for part in range(5))
+    yield Result(f"{size}: memory", max(memory_mb), " MB", 500, f"by fifths of {seconds:g} s: {course}; {cores:.2f} cores")
+
+
+def _taken_delays(viewers: list[PlayedViewer]) -> list[float]:
+    taken = []
+    for viewer in viewers:
+        delays, viewer.delays_ms = viewer.delays_ms, []
+        taken += delays
+    return taken
+
+
+def _reconnection(load: Load) -> Result:
+    site, killed_at = load.site, time.monotonic()
+    site.kill(site.server)
+    site.start_server()
+    wait_until(lambda: all(node.accepted_at > killed_at and node.backlog <= 1 for node in load.nodes), 300)
+    seconds = time.monotonic() - killed_at
+    assert site.get("runs/", state="running")["count"] == len(load.nodes)
+    detail = "from `kill -9` of the server until each has delivered its backlog to the next"
+    return Result(f"{len(load.nodes)} agents reconnect", seconds, " s", 30, detail)

@@ -1,0 +1,42 @@
+"""Follows what a page would, and notes how long each card's news took to reach it."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+import orjson
+from websockets.asyncio.client import connect
+from websockets.exceptions import WebSocketException
+
+from benchmarks.played_fleet import CLOCK_METRIC
+
+
+class PlayedViewer:
+    def __init__(self, url: str, token: str, topics: list[str]) -> None:
+        self._url, self._token, self._topics = f"{url.replace('http', 'ws', 1)}/ws/live/", token, topics
+        self.delays_ms: list[float] = []
+        self.snapshots = 0
+
+    @property
+    def has_all(self) -> bool:
+        return self.snapshots >= len(self._topics)
+
+    async def run(self, stalls: bool = False) -> None:
+        """One that stalls keeps its socket open and reads nothing."""
+        headers = {"Authorization": f"Bearer {self._token}"}
+        options = {"proxy": None, "max_size": None, "ping_interval": None}
+        with contextlib.suppress(OSError, WebSocketException):
+            async with connect(self._url, additional_headers=headers, **options) as socket:  # type: ignore[arg-type]
+                for topic in self._topics:
+                    await socket.send(json.dumps({"subscribe": topic}))
+                if stalls:
+                    socket.transport.pause_reading()
+                    await asyncio.Event().wait()
+                async for text in socket:
+                    self._take(time.time(), orjson.loads(text))
+
+    def _take(self, arrived_at: float, message: dict) -> None:
+        self.snapshots += message["type"] == "snapshot"
+        if message["type"] == "delta" and (clock := message.get("series", {}).get(f"metric:{CLOCK_METRIC}")):
+            self.delays_ms += [1000 * (arrived_at - sent_at) for sent_at in clock["value"]]

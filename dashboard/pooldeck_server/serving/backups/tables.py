@@ -1,0 +1,57 @@
+"""PostgreSQL's tables in a backup, read from its catalogue, since their schema may be older than our models."""
+
+import zipfile
+
+from django.db import connection, transaction
+from django.db.migrations.executor import MigrationExecutor
+
+from pooldeck.protocol import limits
+from pooldeck_server.database import allow_slow_transaction, rows
+from pooldeck_server.serving.backups.archive import TABLES, Manifest
+
+
+def _own_tables() -> list[str]:
+    # Django's record of migrations is made again by applying them.
+    names = set(connection.introspection.table_names()) - {"django_migrations"}
+    apps = {app for app, _ in MigrationExecutor(connection).loader.applied_migrations or ()} | {"django"}
+    return sorted(name for name in names if name.partition("_")[0] in apps)
+
+
+def _target(table: str, columns: list[str]) -> str:
+    quoted = ['"{}"'.format(name.replace('"', '""')) for name in (table, *columns)]
+    return f"{quoted[0]} ({', '.join(quoted[1:])})"
+
+
+def dump(archive: zipfile.ZipFile) -> tuple[dict[str, list[str]], dict[str, int]]:
+    """Call inside `consistent_read`. Return the manifest's columns and sequences."""
+    allow_slow_transaction()
+    columns = {}
+    with connection.wrap_database_errors, connection.cursor() as cursor:
+        for table in _own_tables():
+            columns[table] = [one.name for one in connection.introspection.get_table_description(cursor, table)]
+            with (
+                archive.open(TABLES + table, "w", force_zip64=True) as member,
+                cursor.copy(f"COPY {_target(table, columns[table])} TO STDOUT (FORMAT binary)") as copy,
+            ):
+                for block in copy:
+                    member.write(block)
+    used = rows("SELECT sequencename, last_value FROM pg_sequences WHERE schemaname = current_schema()")
+    return columns, {name: last for name, last in used if last and not name.startswith("django_migrations")}
+
+
+@transaction.atomic
+def fill(archive: zipfile.ZipFile, manifest: Manifest) -> None:
+    """Give an empty database the backup's schema and rows, all or nothing."""
+    allow_slow_transaction()
+    latest = dict(name.split(".", 1) for name in sorted(manifest.migrations))
+    MigrationExecutor(connection).migrate(list(latest.items()))
+    with connection.wrap_database_errors, connection.cursor() as cursor:
+        for table, columns in manifest.columns.items():
+            with (
+                archive.open(TABLES + table) as member,
+                cursor.copy(f"COPY {_target(table, columns)} FROM STDIN (FORMAT binary)") as copy,
+            ):
+                while block := member.read(limits.MIB):
+                    copy.write(block)
+    for name, last in manifest.sequences.items():
+        rows("SELECT setval(to_regclass(quote_ident(%s)), %s)", name, last)

@@ -1,0 +1,13 @@
+"""The short form of the fault suite: each kind of fault once. `python -m benchmarks faults` is the long one."""
+
+import pytest
+
+from tests.support import storm
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("database", "faults"), [("sqlite", 10), ("postgres", 12)])
+def test_nothing_is_lost_doubled_or_stuck(database, faults):
+    report = storm.run(database, faults, seed=1)
+    assert report["breaches"] == []
+    assert (len(report["faults"]), report["records"] > 1000) == (faults, True)

@@ -1,0 +1,64 @@
+import collections
+import contextlib
+import itertools
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.storm import faults
+from tests.support.storm.audit import Audit
+from tests.support.storm.rig import Rig
+from tests.support.storm.work import Work
+
+
+def shuffled_for_ever(kinds, chance):
+    """Each kind comes once before any comes again."""
+    while True:
+        yield from chance.sample(kinds, len(kinds))
+
+
+def rage(rig, count, chance):
+    """Faults come alone or in pairs. Return how often each came, and which attempts met a full spool."""
+    caused, on_full_disk = collections.Counter(), set()
+    coming = itertools.islice(shuffled_for_ever(faults.kinds(rig), chance), count)
+    while together := list(itertools.islice(coming, chance.choice([1, 2]))):
+        # A server cannot start without its database, so it is mended last.
+        together.sort(key=lambda kind: kind[0] != "kill_server")
+        seconds = faults.LONG_SECONDS if chance.random() < 0.15 else chance.uniform(0.2, 3)
+        hit = []
+        with contextlib.ExitStack() as lasting:
+            for name, fault, targets in together:
+                target = chance.choice([one for one in targets if one not in hit] or [None])
+                if target:
+                    hit.append(target)
+                    caused[name] += 1
+                    if name == "fill_spool_disk":
+                        lasting.enter_context(noting_attempts(target, on_full_disk))
+                    lasting.enter_context(fault(target, chance))
+            time.sleep(seconds)
+        time.sleep(chance.uniform(0, 2))
+    return caused, on_full_disk
+
+
+@contextlib.contextmanager
+def noting_attempts(node, noted):
+    def listed(place):
+        return {path.name for path in node.disk.folder.glob(f"*/*/*/{place}/*")}
+
+    former = listed("work") - listed("private/attempts")
+    yield
+    noted |= (listed("work") | listed("private/attempts")) - former
+
+
+database, count, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+with tempfile.TemporaryDirectory(prefix="pooldeck-storm-") as folder, Rig() as rig:
+    rig.build(Path(folder), database)
+    work = Work(rig, Path(folder, "accounts"), seed)
+    work.start()
+    time.sleep(2)
+    caused, on_full_disk = rage(rig, count, random.Random(seed))
+    work.stop()
+    print(json.dumps({"faults": caused, **Audit(rig, work, on_full_disk).report()}, indent=1))

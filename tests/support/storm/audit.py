@@ -1,0 +1,77 @@
+"""Holds what the server has against the tasks' own accounts."""
+
+import collections
+import contextlib
+
+from tests.support.site import FINAL_STATES, wait_until
+
+SETTLING_SECONDS = 120
+
+
+class Audit:
+    def __init__(self, rig, work, full_spool_attempts):
+        self._rig, self._site, self._work = rig, rig.sites[0], work
+        self._may_drop = full_spool_attempts
+        self.breaches, self.counts, self.endings = [], collections.Counter(), collections.Counter()
+
+    def report(self):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self._leftovers(), SETTLING_SECONDS, pause=0.5)
+        self.breaches += self._leftovers()
+        runs = {run["id"]: self._site.run(run["id"]) for run in self._runs()}
+        self.breaches += [f"accepted job {job} is gone" for job in self._work.accepted if job not in runs]
+        self.breaches += [f"{path.stem} ran beside another attempt" for path in self._work.folder.glob("*.twice")]
+        for run in runs.values():
+            self._check_run(run)
+        for site in self._rig.sites:
+            texts = (path.read_text() for path in site.outputs.values())
+            self.breaches += [text[text.index("Traceback") :][:3000] for text in texts if "Traceback" in text]
+        return {"breaches": self.breaches, "endings": self.endings, "runs": len(runs), **self.counts}
+
+    def _runs(self):
+        return self._site.get("runs/", page_size=1000)["results"]
+
+    def _leftovers(self):
+        found = [f"run {run['number']} is {run['state']}" for run in self._runs() if run["state"] not in FINAL_STATES]
+        if booked := self._site.get("pools/lab/")["capacity"]["used"]["gpus"]:
+            found.append(f"{booked} GPUs are booked")
+        for node in self._rig.nodes:
+            found += [f"{node.name} holds {path.name}" for path in node.disk.folder.glob("*/*/*/private/attempts/*")]
+            found += [f"the agent of {node.name} has exited"] * (node.agent.poll() is not None)
+        return found
+
+    def _check_run(self, run):
+        lines = collections.defaultdict(list)
+        for attempt, _, number in (line.partition(" ") for line in self._site.lines(run["id"])):
+            lines[attempt].append(number)
+        attempts = [attempt for task in run["tasks"] for attempt in task["attempts"]]
+        self.endings[run["state"]] += 1
+        has_excuse = any(one["id"] in self._may_drop or one["end_reason"] == "node_lost" for one in attempts)
+        if run["state"] != "completed" and not (has_excuse or "silent" in run["cause"]):
+            self.breaches.append(f"run {run['number']} ended for no fault of its node: {run['cause']}")
+        for attempt in attempts:
+            name, account = attempt["id"], self._work.folder / attempt["id"]
+            points = self._site.values(run["id"], name) if name in run["summary"] else []
+            stored = {"points": [int(value) for _, value in points], "lines": list(map(int, lines[name]))}
+            if len(points) != run["summary"].get(name, {"count": 0})["count"]:
+                self.breaches.append(f"the summary of {name} counts other points than there are")
+            self._check_attempt(attempt, account.stat().st_size if account.exists() else 0, stored)
+            if attempt["delivery"] and attempt["delivery"]["dropped_records"]:
+                self._check_shown(run)
+
+    def _check_attempt(self, attempt, logged, stored):
+        name, delivery = attempt["id"], attempt["delivery"] or collections.Counter()
+        lacking = sum(len(set(range(logged)) - set(numbers)) for numbers in stored.values())
+        self.counts.update(attempts=1, records=sum(map(len, stored.values())), dropped=lacking)
+        for kind, numbers in stored.items():
+            # One that is ended from outside may have logged a number that its account lacks.
+            if numbers != sorted(set(numbers)) or (numbers and numbers[-1] > logged):
+                self.breaches.append(f"{kind} of {name} are doubled, out of order or invented")
+        if lacking > (delivery["dropped_records"] if name in self._may_drop else 0):
+            self.breaches.append(f"{name} lacks {lacking} of {2 * logged} records: {delivery}, {attempt['end_reason']}")
+        if delivery["missing_batches"] or delivery["rejected_batches"]:
+            self.breaches.append(f"{name} lacks batches: {delivery}")
+
+    def _check_shown(self, run):
+        if "dropped" not in self._site.browser().get(f"/runs/{run['number']}/").text:
+            self.breaches.append(f"the page of run {run['number']} does not say that records were dropped")

@@ -1,0 +1,89 @@
+"""Each fault begins, yields while it lasts, and is mended."""
+
+import contextlib
+import signal
+
+from tests.support.storm.rig import GRACE_SECONDS, LEASE_SECONDS
+
+# Past a lease and its grace period, after which the server starts the task elsewhere.
+LONG_SECONDS = LEASE_SECONDS + GRACE_SECONDS + 4
+
+
+def kill_server(site, chance):
+    site.kill(site.server)
+    yield
+    site.start_server()
+
+
+def freeze_server(site, chance):
+    yield from _frozen(site.server)
+
+
+def kill_service(service, chance):
+    service.kill()
+    yield
+    service.start()
+
+
+def fill_server_disk(rig, chance):
+    rig.data_disk.fill()
+    yield
+    rig.data_disk.free()
+    if rig.postgres:
+        # It exits if it cannot write its log.
+        rig.postgres.start()
+
+
+def kill_agent(node, chance):
+    node.site.kill(node.agent)
+    yield
+    node.start()
+
+
+def freeze_agent(node, chance):
+    yield from _frozen(node.agent)
+
+
+def cut_link(node, chance):
+    node.cable.cut()
+    yield
+    node.cable.mend()
+
+
+def silence_link(node, chance):
+    node.cable.flowing.clear()
+    yield
+    node.cable.mend()
+
+
+def delay_link(node, chance):
+    node.cable.delay_seconds = chance.uniform(0.1, 1.5)
+    yield
+    node.cable.mend()
+
+
+def fill_spool_disk(node, chance):
+    node.disk.fill()
+    yield
+    node.disk.free()
+
+
+def skew_clock(node, chance):
+    """It stays wrong."""
+    node.clock.write_text(str(chance.choice([-86_400, -600, 600, 86_400])))
+    yield
+
+
+def _frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    yield
+    process.send_signal(signal.SIGCONT)
+
+
+def kinds(rig):
+    """Each one's name, how to cause it, and what it may hit."""
+    of_nodes = (kill_agent, freeze_agent, cut_link, silence_link, delay_link, fill_spool_disk, skew_clock)
+    hits = {kill_server: rig.sites, freeze_server: rig.sites, fill_server_disk: [rig]} | dict.fromkeys(of_nodes, rig.nodes)
+    found = [(fault.__name__, contextlib.contextmanager(fault), targets) for fault, targets in hits.items()]
+    services = {"kill_postgres": rig.postgres, "kill_redis": rig.redis}
+    return found + [(name, contextlib.contextmanager(kill_service), [one]) for name, one in services.items() if one]

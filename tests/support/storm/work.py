@@ -1,0 +1,62 @@
+"""Keeps the pool busy with tasks that count, and that leave their own account of it off the faulty disks."""
+
+import contextlib
+import random
+import threading
+import uuid
+
+import httpx
+
+from tests.support.storm.rig import GPUS, NODES
+
+TASK = """
+import fcntl, os, sys, time
+import pooldeck
+folder, steps, attempt = sys.argv[1], int(sys.argv[2]), os.environ["POOLDECK_ATTEMPT_ID"]
+alone = open(f"{folder}/{os.environ['POOLDECK_TASK_ID']}.lock", "w")
+try:
+    fcntl.flock(alone, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    account = open(f"{folder}/{attempt}", "xb", buffering=0)
+except OSError:
+    open(f"{folder}/{attempt}.twice", "w")
+    sys.exit(1)
+run = pooldeck.init()
+for number in range(steps):
+    run.log({attempt: number}, number)
+    os.write(1, f"{attempt} {number}\\n".encode())
+    account.write(b".")
+    time.sleep(0.02)
+"""
+
+
+class Work(threading.Thread):
+    def __init__(self, rig, folder, seed):
+        super().__init__(daemon=True)
+        self.folder, self.accepted = folder, []
+        self._rig, self._chance, self._stopping = rig, random.Random(seed), threading.Event()
+        folder.mkdir()
+
+    def run(self):
+        while not self._stopping.wait(0.3):
+            api = self._chance.choice(self._rig.sites).api
+            # A refusal or an outage is fine; what the server has accepted must run.
+            with contextlib.suppress(httpx.HTTPError):
+                if not api.get("runs/?state=queued&page_size=1", timeout=3).raise_for_status().json()["count"]:
+                    request = self._request()
+                    api.post("jobs/", json=request, timeout=3).raise_for_status()
+                    self.accepted.append(request["id"])
+
+    def _request(self):
+        chance = self._chance
+        return {
+            "id": str(uuid.UUID(int=chance.getrandbits(128), version=4)),
+            "command": ["python", "-c", TASK, str(self.folder), str(chance.choice([50, 200, 600]))],
+            "pool": "lab",
+            "gpus": chance.choice([1, 1, 1, GPUS]),
+            "nodes": chance.choice([1, 1, 1, NODES - 1]),
+            "retries": chance.choice([0, 100]),
+        }
+
+    def stop(self):
+        self._stopping.set()
+        self.join()
