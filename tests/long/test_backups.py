@@ -72,7 +72,8 @@ def test_a_round_trip_gives_a_new_machine_all_that_the_old_one_had(site, elsewhe
 
     succeeded(elsewhere.cli("restore", backup))
     elsewhere.port = site.port
-    elsewhere.start_server().api = elsewhere.client(token)
+    elsewhere.start_server()
+    elsewhere.api = elsewhere.client(token)
     elsewhere.api.delete(f"tokens/{elsewhere.get('tokens/')['results'][0]['id']}/")
     assert everything(elsewhere) == before
     elsewhere.start_agent(POOLDECK_URL=elsewhere.url, POOLDECK_TOKEN=token)
@@ -117,7 +118,7 @@ def test_what_a_node_no_longer_holds_is_shown_as_a_gap(site):
     succeeded(site.cli("backup", "then.zip"))
     (site.folder / "go").touch()
     site.wait_for(brief, "completed")
-    wait_until(lambda: site.get(f"runs/{loud}/logs/", search="last")["results"])
+    wait_until(lambda: site.get(f"runs/{loud}/logs/", q="last")["results"])
     go_back_to(site, "then.zip")
     (site.folder / "stop").touch()
 
@@ -132,12 +133,12 @@ def test_a_migration_is_backed_up_first_and_can_be_undone(new_site):
     site = new_site.start_server()
     site.run_script(ODD_SCRIPT)
     site.kill(site.server)
-    succeeded(site.cli("manage", "migrate", "runs", "0005"))
+    succeeded(site.cli("manage", "migrate", "vault", "zero"))
     site.start_server()
     (backup,) = (site.home / "server/backups").iterdir()
     assert str(backup) in site.output(site.server)
     with zipfile.ZipFile(backup) as archive:
-        assert "runs.0006_gpu_health" not in json.loads(archive.read("backup.json"))["migrations"]
+        assert "vault.0001_initial" not in json.loads(archive.read("backup.json"))["migrations"]
     site.api.patch("runs/1/", json={"name": "later"}).raise_for_status()
     go_back_to(site, backup)
     assert site.run(1)["name"] != "later"
@@ -145,11 +146,11 @@ def test_a_migration_is_backed_up_first_and_can_be_undone(new_site):
 
 
 def test_no_migration_runs_without_its_backup(new_site):
-    succeeded(new_site.cli("manage", "migrate", "runs", "0005"))
+    succeeded(new_site.cli("manage", "migrate", "vault", "zero"))
     (new_site.folder / "file").touch()
     refused = new_site.cli("up", "--port", 0, POOLDECK_BACKUP_DIR=new_site.folder / "file/below")
     assert "POOLDECK_BACKUP_DIR" in refusal(refused)
-    assert "[ ] 0006" in new_site.cli("manage", "showmigrations", "runs").stdout
+    assert "[ ] 0001" in new_site.cli("manage", "showmigrations", "vault").stdout
 
 
 def test_a_newer_store_is_refused_untouched(new_site, elsewhere):

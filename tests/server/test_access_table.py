@@ -23,6 +23,8 @@ from pooldeck_server import writer
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.pools.models import Pool
 from pooldeck_server.sockets import agent, routing, viewer
+from pooldeck_server.storage.stores import DiskStore
+from tests.support import recipients
 from tests.support.cluster import browser_of, downloaded
 from tests.support.played_flow import content
 from tests.support.routes import every_route
@@ -96,10 +98,12 @@ class Walk:
             client.cookies.load(self.cookies[caller])
         headers = {"Authorization": f"Bearer {self.tokens[caller]}"} if self.tokens[caller] and not client.cookies else {}
 
-        def noting(execute, sql, *rest):
-            if sql.lstrip().startswith(("INSERT", "UPDATE", "DELETE")) and not HARMLESS_WRITES.match(sql):
+        def noting(execute, sql, params, many, context):
+            result, verb = execute(sql, params, many, context), sql.split(maxsplit=1)[0]
+            has_written = verb == "INSERT" or (verb in ("UPDATE", "DELETE") and context["cursor"].rowcount)
+            if has_written and not HARMLESS_WRITES.match(sql):
                 writes.append(sql)
-            return execute(sql, *rest)
+            return result
 
         with transaction.atomic():
             with connection.execute_wrapper(noting):
@@ -114,8 +118,11 @@ class Walk:
 
 
 @pytest.fixture
-def walk(cluster):
-    return Walk(World(cluster))
+def walk(cluster, monkeypatch):
+    # A rollback would not bring a file back.
+    monkeypatch.setattr(DiskStore, "remove", lambda *_: None)
+    with recipients.webhook() as hook:
+        yield Walk(World(cluster, hook.url))
 
 
 def is_refusal(response):

@@ -21,7 +21,8 @@ def test_a_finding_is_live_then_past_and_stays_on_the_finished_run(cluster):
 
     run.read(paused(200))
     assert (findings(run)["idle"]["is_current"], findings(run)["idle"]["gpus"]) == (True, [0])
-    assert "held 14 GB but did no work for 10 min" in browser.get("/").text
+    assert findings(run)["idle"]["message"].startswith("GPU 0 held 14 GB but did no work for 12 min")
+    assert findings(run)["idle"]["message"] in browser.get("/").text
 
     run.read(training(100))
     run.exit(seconds=900)

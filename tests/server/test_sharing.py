@@ -170,6 +170,7 @@ def test_pool_settings_are_an_admins_and_must_leave_room_for_a_cycle_job(cluster
     assert "would not fit into 50% of a period of 60 s" in configure(cluster, period_seconds=60).json()["detail"]
     form = {"access": "members", "period_seconds": 60, "cycle_seconds": 5, "cycle_share_percent": 25}
     form |= {"grace_seconds": 3, "lease_seconds": 20, "dedicated_gpus": "", "quota_1": 3}
+    form |= {"check_hours": 24, "check_seconds": 20}
     assert browser_of(member).post(path, form).status_code == 403
     assert "would not fit" in browser_of(cluster.admin).post(path, form | {"cycle_seconds": 20}).text
     assert Pool.objects.get().period_seconds == 7200

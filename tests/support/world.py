@@ -50,7 +50,7 @@ def accepted(response):
 
 
 class World:
-    def __init__(self, cluster):
+    def __init__(self, cluster, hook_url="https://hooks.example/never-called"):
         self.cluster = cluster
         roles = {"owner": "member", "member": "member", "viewer": "viewer", "lead": "admin"}
         self.users = {name: cluster.add_user(name, default=role) for name, role in roles.items()}
@@ -63,17 +63,19 @@ class World:
         self._add_script()
         self._add_flow()
         self._add_jobs()
+        # Last, and for what will not happen again, so that nothing is sent.
+        hook = {"address": hook_url, "kinds": ["nan_loss"]}
+        self.recipient = accepted(cluster.api.post("/api/v1/alert-recipients/", hook))["id"]
 
     def _add_settings(self):
         admin = self.cluster.api
         accepted(admin.put(f"/api/v1/projects/default/secrets/{PRIVATE.upper()}_KEY/", {"value": SECRET}))
-        self.recipient = accepted(admin.post("/api/v1/alert-recipients/", {"address": "http://127.0.0.1:9/hook"}))["id"]
         self.token = accepted(self.api.post("/api/v1/tokens/", {"name": f"{PRIVATE} laptop"}))
 
     def _add_pools(self):
         cluster, machine = self.cluster, {"gpus": 4, "driver": "580.65", "glibc": "2.31"}
         self.agent, self.spare = (cluster.add_node(name, **machine) for name in ("node-1", "node-2"))
-        accepted(cluster.api.patch("/api/v1/pools/lab/", {"gpu_hour_price": 2.5}))
+        accepted(cluster.api.patch("/api/v1/pools/lab/", {"price": 2.5}))
         for agent in (self.agent, self.spare):
             for index in range(4):
                 agent.check(index, 60 - index)

@@ -11,5 +11,5 @@ def let_the_file_shrink(apps, schema_editor):
 
 class Migration(migrations.Migration):
     atomic = False
-    dependencies = [("storage", "0001_schema")]
+    dependencies = [("storage", "0001_initial")]
     operations = [migrations.RunPython(let_the_file_shrink, migrations.RunPython.noop)]
