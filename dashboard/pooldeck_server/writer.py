@@ -1,6 +1,5 @@
 """One thread writes all that agents and scripts send, with one commit for whatever has queued up."""
 
-import functools
 import queue
 import threading
 import time
@@ -19,6 +18,7 @@ Job = tuple[Callable[[], Any], Future]
 GROUP_SECONDS = 0.05
 
 _jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+_is_started = threading.Lock()
 
 
 def submit(work: Callable[[], T]) -> Future[T]:
@@ -39,9 +39,10 @@ def run(work: Callable[[], T]) -> T:
         return work()
 
 
-@functools.cache
 def _start() -> None:
-    threading.Thread(target=_run, name="writer", daemon=True).start()
+    # Never released. A second writer would take an agent's batches out of order.
+    if _is_started.acquire(blocking=False):
+        threading.Thread(target=_run, name="writer", daemon=True).start()
 
 
 def _run() -> None:
