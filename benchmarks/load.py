@@ -42,9 +42,8 @@ class Load:
 
     def fill(self, **request: int) -> None:
         """With jobs of this size, until every GPU is at work."""
-        for _ in range(GPUS * len(self.nodes) // (request["gpus"] * request.get("nodes", 1))):
-            self.site.post("jobs/", command=["train"], pool="fleet", **request)
-        wait_until(lambda: all(len(node.tasks) * request["gpus"] == GPUS for node in self.nodes), 120)
+        self.site.post("jobs/", command=["train"], pool="fleet", **request)
+        wait_until(lambda: sum(len(node.tasks) for node in self.nodes) == request["nodes"], 120)
 
     def view(self, number: int, cards: int = OVERVIEW_CARDS, stalls: bool = False) -> PlayedViewer:
         attempts = [attempt for node in self.nodes for attempt in node.tasks]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import InterfaceError, InternalError, OperationalError, connection, models, transaction
+from django.db import DEFAULT_DB_ALIAS, InterfaceError, InternalError, OperationalError, connection, connections, models, transaction
 
 log = logging.getLogger(__name__)
 Row = TypeVar("Row", bound=models.Model)
@@ -58,31 +58,51 @@ def consistent_read() -> Iterator[None]:
 
 def quick_filter(model: type[Row], defer: tuple[str, ...] = (), /, **equal: Any) -> list[Row]:
     """`model.objects.filter(**equal).defer(*defer)`, for plain columns and values other than None."""
-    columns, values = _columns(model, equal)
-    where = " AND ".join(f"{column} = %s" for column in columns)
-    return list(model._default_manager.raw(f"{_selection(model, defer)} WHERE {where}", values))
+    database = connections[DEFAULT_DB_ALIAS]
+    sql, names, conversions = _selection(model, defer, tuple(equal))
+    found = []
+    for row in map(list, rows(sql, *_prepared(model, equal))):
+        for place, convert, column in conversions:
+            row[place] = convert(row[place], column, database)
+        found.append(model.from_db(DEFAULT_DB_ALIAS, names, row))
+    return found
 
 
 @functools.cache
-def _selection(model: type[models.Model], defer: tuple[str, ...]) -> str:
-    columns = [
-        connection.ops.quote_name(str(one.column)) for one in model._meta.concrete_fields if one.name not in defer
+def _selection(model: type[models.Model], defer: tuple[str, ...], by: tuple[str, ...]) -> tuple[str, list[str], list]:
+    """The query, the attribute for each of its columns, and the steps from the database's values to Python's."""
+    fields = [field for field in model._meta.concrete_fields if field.name not in defer]
+    columns = [field.get_col(model._meta.db_table) for field in fields]
+    conversions = [
+        (place, convert, column)
+        for place, column in enumerate(columns)
+        for convert in (*connection.ops.get_db_converters(column), *column.get_db_converters(connection))
     ]
-    return f"SELECT {', '.join(columns)} FROM {model._meta.db_table}"
+    listed = ", ".join(connection.ops.quote_name(str(field.column)) for field in fields)
+    sql = f"SELECT {listed} FROM {model._meta.db_table} WHERE {_equations(model, by, ' AND ')}"
+    return sql, [field.attname for field in fields], conversions
 
 
 def quick_save(row: models.Model, *names: str) -> None:
     """`row.save(update_fields=names)`."""
-    columns, values = _columns(type(row), {name: getattr(row, name) for name in names})
-    changes = ", ".join(f"{column} = %s" for column in columns)
+    model, values = type(row), {name: getattr(row, name) for name in names}
+    sql = f"UPDATE {model._meta.db_table} SET {_equations(model, names, ', ')} WHERE id = %s"
     with connection.cursor() as cursor:
-        cursor.execute(f"UPDATE {row._meta.db_table} SET {changes} WHERE id = %s", [*values, row.pk])
+        cursor.execute(sql, [*_prepared(model, values), row.pk])
 
 
-def _columns(model: type[models.Model], values: dict[str, Any]) -> tuple[list[str], list[Any]]:
-    fields: list[Any] = [model._meta.get_field(name) for name in values]
-    prepared = [field.get_db_prep_save(value, connection) for field, value in zip(fields, values.values(), strict=True)]
-    return [connection.ops.quote_name(field.column) for field in fields], prepared
+@functools.cache
+def _equations(model: type[models.Model], names: tuple[str, ...], separator: str) -> str:
+    fields: list[Any] = [model._meta.get_field(name) for name in names]
+    return separator.join(f"{connection.ops.quote_name(field.column)} = %s" for field in fields)
+
+
+def _prepared(model: type[models.Model], values: dict[str, Any]) -> list[Any]:
+    database, field_of = connections[DEFAULT_DB_ALIAS], model._meta.get_field
+    return [
+        value if type(value) is int else field_of(name).get_db_prep_save(value, database)  # type: ignore[union-attr]
+        for name, value in values.items()
+    ]
 
 
 def log_failure(what: str, error: Exception) -> None:

@@ -1,10 +1,10 @@
 """Fan-out of news, after commit. The database is the truth, so a missed message heals."""
 
-import json
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import orjson
 from django.db import transaction
 
 from pooldeck_server.database import OUTAGES, log_failure
@@ -52,7 +52,7 @@ def unsubscribe(topic: str, listener: Listener) -> None:
 
 
 def encode(topic: str, kind: str, content: dict[str, Any]) -> str:
-    return json.dumps({"topic": topic, "type": kind, **content}, separators=(",", ":"), allow_nan=False)
+    return orjson.dumps({"topic": topic, "type": kind, **content}).decode()
 
 
 def publish(topic: str, build: Callable[[], dict[str, Any] | None], kind: str = "delta") -> None:

@@ -183,9 +183,9 @@ async def open_socket(path, headers, topic=None):
 def test_each_socket_and_topic_lets_in_whom_the_table_says(walk, monkeypatch):
     # In this thread, which alone sees the test's transaction.
     monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
-    for module in (agent, viewer):
-        monkeypatch.setattr(module, "read", lambda query, *arguments: database_sync_to_async(query)(*arguments))
-    monkeypatch.setattr(writer, "submit", lambda work: None)
+    for module, name in ((agent, "read"), (viewer, "read"), (viewer, "read_in_turn")):
+        monkeypatch.setattr(module, name, lambda query, *arguments: database_sync_to_async(query)(*arguments))
+    monkeypatch.setattr(writer, "submit", lambda *_, **__: None)
     rows = [row for row in walk.rows if row.method not in METHODS]
     sockets = {f"/{route.pattern}" for route in routing.router.routes if str(route.pattern)}
     assert sockets <= {row.path for row in rows}

@@ -212,7 +212,7 @@ _KINDS = {kind.__name__.lower(): kind for kind in get_args(Message)}
 
 
 def dumps(message: Message) -> str:
-    return json.dumps({"type": type(message).__name__.lower(), **dataclasses.asdict(message)})
+    return json.dumps({"type": type(message).__name__.lower(), **vars(message)}, default=vars)
 
 
 def loads(text: str) -> Optional[Message]:

@@ -8,16 +8,16 @@ import functools
 import json
 import math
 import re
-from typing import Any, Dict, Type, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Callable, Dict, Type, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pooldeck.protocol import limits
 
 T = TypeVar("T")
 Facts = Dict[str, Union[str, float, int, bool, None]]
+Loader = Callable[[Any], Any]
 
 # NUL and lone surrogates, which databases refuse.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
-_hints = functools.lru_cache(maxsize=None)(get_type_hints)
 
 
 class Malformed(ValueError):
@@ -39,36 +39,46 @@ def storable(text: str) -> str:
 
 
 def load(kind: Type[T], value: Any) -> T:
-    return _load(kind, value, getattr(kind, "__name__", "value"))
+    return _loader(kind, getattr(kind, "__name__", "value"))(value)
 
 
-def _load(kind: Any, value: Any, where: str) -> Any:
-    if kind is Any:
-        return value
-    if kind is type(value):
-        return _bounded(value, where)
+@functools.lru_cache(maxsize=None)
+def _loader(kind: Any, where: str) -> Loader:
+    """Made once for each place, since looking into a type takes longer than checking a value."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return lambda value: value
     if origin is Union:
-        return _load_any_of(arguments, value, where)
-    if origin is list and isinstance(value, list):
-        return [_load(arguments[0], item, where) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {_load(str, key, where): _load(arguments[1], item, where) for key, item in value.items()}
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _load_fields(kind, value, where)
-    if kind is float and type(value) is int:
-        return _bounded(value, where)
-    raise Malformed(f"{where} has the wrong type")
+        first = _loader(arguments[0], where)
+        return lambda value: _bounded(value, where) if type(value) in arguments else first(value)
+    if origin is list:
+        load_item = _loader(arguments[0], where)
+        return lambda value: list(map(load_item, _of_type(list, value, where)))
+    if origin is dict:
+        load_key, load_item = _loader(str, where), _loader(arguments[1], where)
+        return lambda value: {load_key(key): load_item(item) for key, item in _of_type(dict, value, where).items()}
+    if dataclasses.is_dataclass(kind):
+        loaders = {name: _loader(hint, f"{where}.{name}") for name, hint in get_type_hints(kind).items()}
+        return functools.partial(_load_fields, kind, loaders, where)
+
+    def load_plain(value: Any) -> Any:
+        if type(value) is kind or (kind is float and type(value) is int):
+            return _bounded(value, where)
+        raise Malformed(f"{where} has the wrong type")
+
+    return load_plain
 
 
-def _load_any_of(kinds: Any, value: Any, where: str) -> Any:
-    if type(value) in kinds:
-        return _bounded(value, where)
-    return _load(kinds[0], value, where)
+def _of_type(kind: type, value: Any, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise Malformed(f"{where} has the wrong type")
+    return value
 
 
-def _load_fields(kind: Any, value: Dict[str, Any], where: str) -> Any:
-    fields = {name: _load(hint, value[name], f"{where}.{name}") for name, hint in _hints(kind).items() if name in value}
+def _load_fields(kind: Any, loaders: Dict[str, Loader], where: str, value: Any) -> Any:
+    if type(value) is kind:
+        return value
+    fields = {name: loaders[name](item) for name, item in _of_type(dict, value, where).items() if name in loaders}
     try:
         return kind(**fields)
     except TypeError:
@@ -76,12 +86,13 @@ def _load_fields(kind: Any, value: Dict[str, Any], where: str) -> Any:
 
 
 def _bounded(value: Any, where: str) -> Any:
-    if isinstance(value, str):
+    kind = type(value)
+    if kind is str:
         if len(value) > limits.TEXT_CHARS:
             raise Malformed(f"{where} is longer than {limits.TEXT_CHARS} characters")
-        return storable(value)
-    if isinstance(value, int) and abs(value) > limits.INTEGER:
+        return value if value.isascii() and "\0" not in value else storable(value)
+    if kind is int and abs(value) > limits.INTEGER:
         raise Malformed(f"{where} is out of range")
-    if isinstance(value, float) and not math.isfinite(value):
+    if kind is float and not math.isfinite(value):
         raise Malformed(f"{where} is not finite")
     return value

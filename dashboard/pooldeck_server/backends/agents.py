@@ -1,26 +1,26 @@
 """Agent pools: what the server makes of an agent's messages, and what it wants of the agent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from django.db.models import F
 
-from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended, unwrap
 from pooldeck.protocol.health import Checked, Conditions
 from pooldeck.protocol.messages import Ack, Heard, Hello, Missing, Status, Wanted
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
-from pooldeck_server.backends import assignments, liveness
-from pooldeck_server.database import quick_filter, quick_save
+from pooldeck_server.backends import assignments
+from pooldeck_server.backends.heartbeats import Heartbeats
+from pooldeck_server.database import quick_filter
 from pooldeck_server.errors import Refused
 from pooldeck_server.health import reports as health
 from pooldeck_server.health.selectors import checks
 from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
-from pooldeck_server.pools.models import Gpu, Node
+from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import reports
-from pooldeck_server.runs.models import Attempt
+from pooldeck_server.runs.models import Attempt, Run
 from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
 from pooldeck_server.telemetry import ingest
 
@@ -42,6 +42,7 @@ class Link:
     node_id: int
     credential_digest: str
     connection: str
+    heartbeats: Heartbeats = field(default_factory=Heartbeats)
 
 
 def _node(link: Link) -> Node:
@@ -59,40 +60,18 @@ def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
     former = (node.driver, node.gpu_error)
     inventory.record(node, hello)
     health.greeted(node, *former, now)
-    heard = take_status(link, status, now)
+    link.heartbeats.take(_node(link), status, now)
     if node.connection != link.connection:
         Node.objects.filter(pk=node.pk).update(connection=link.connection)
         record_event(node.pool_id, f"{node.name} connected.", node=node)
     live.changed(live.agent_topic(node.pk))
-    return Greeted(heard)
+    return Greeted(Heard(status.sent_at))
 
 
 def take_status(link: Link, status: Status, now: datetime) -> Heard:
-    node = _node(link)
-    node.last_seen_at = now
-    node.clock_skew_seconds = max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
-    if node.checking != status.checking[:100]:
-        live.changed(live.POOLS)
-    node.checking, node.gpu_activity = status.checking[:100], {}
-    host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
-    readings = {name: value for name, value in host.items() if value is not None}
-    for gpu in quick_filter(Gpu, node=node.pk, present=True, simulated=False):
-        if gpu.uuid in status.gpus:
-            readings |= status.gpus[gpu.uuid].series(gpu.index)
-            node.gpu_activity[gpu.index] = status.gpus[gpu.uuid].utilization_percent
-        _note_occupation(gpu, status.occupied.get(gpu.uuid, "")[:100])
-    quick_save(node, "last_seen_at", "clock_skew_seconds", "gpu_activity", "checking")
-    if node.silent:
-        liveness.mark_returned(node, now)
-    ingest.store_node_readings(node, readings, now)
+    if not link.heartbeats.take_usual(link.connection, status, now):
+        link.heartbeats.take(_node(link), status, now)
     return Heard(status.sent_at)
-
-
-def _note_occupation(gpu: Gpu, occupied_by: str) -> None:
-    if occupied_by != gpu.occupied_by:
-        Gpu.objects.filter(pk=gpu.pk).update(occupied_by=occupied_by)
-        if not (occupied_by and gpu.occupied_by):
-            live.changed(live.POOLS)
 
 
 def take_conditions(link: Link, conditions: Conditions, now: datetime) -> None:
@@ -112,6 +91,7 @@ def take_batch(link: Link, message: bytes, now: datetime) -> Ack | None:
         return None
     # A removed node needs no check here: its removal has closed its socket and ended its attempts.
     for attempt in quick_filter(Attempt, uuid=envelope.attempt, node=link.node_id):
+        (attempt.run,) = quick_filter(Run, ("params", "notes"), id=attempt.run_id)
         return ingest.store_batch(attempt, envelope, body, now)
     count_unreadable(link)
     return Ack(envelope.attempt, envelope.seq, rejected="this node has no such attempt")

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from django.db import connection
 from django.utils import timezone
 
-from pooldeck_server import live, metrics
+from pooldeck_server import live, metrics, writer
 from pooldeck_server.backends import flows, liveness
 from pooldeck_server.database import is_shared, log_failure
 from pooldeck_server.runs import fleet
@@ -21,6 +21,7 @@ ROUND = timedelta(seconds=0.9)
 ROUNDS_PER_HEAT_MAP = 2
 BRIEF_SECONDS = 0.03
 # A longer gap between ticks means that the server was suspended, stalled or failing, or that another scheduled.
+# So long a queue before the writer holds heartbeats that nodes did send.
 DEAF_AFTER = timedelta(seconds=5)
 
 
@@ -62,7 +63,9 @@ class Scheduler:
             self._wake.wait(TICK_SECONDS)
 
     def _listening_since_by_now(self) -> datetime:
-        return now if (now := timezone.now()) - self._last_tick > DEAF_AFTER else self._listening_since
+        now = timezone.now()
+        is_deaf = now - self._last_tick > DEAF_AFTER or writer.lag_seconds() > DEAF_AFTER.total_seconds()
+        return now if is_deaf else self._listening_since
 
     def _tick(self) -> None:
         self._listening_since, now = self._listening_since_by_now(), timezone.now()

@@ -51,7 +51,7 @@ class AgentConsumer(Consumer):
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         if self.link and not self._closing and (work := self._work_for(self.link, text_data, bytes_data)):
-            await self._unanswered.put(writer.submit(work))
+            await self._unanswered.put(writer.submit(work, may_wait=text_data is not None))
 
     async def disconnect(self, code: int) -> None:
         if self.link:

@@ -1,22 +1,37 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from channels.db import database_sync_to_async
+from channels.exceptions import StopConsumer
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from pooldeck_server import live, metrics
+from pooldeck_server import live, metrics, writer
 from pooldeck_server.database import OUTAGES, log_failure
 
 T = TypeVar("T")
 
 CLOSE_TRY_AGAIN = 1013
+LONGEST_YIELD_SECONDS = 0.25
+
+_viewers_thread = ThreadPoolExecutor(1, "viewers")
 
 
 async def read(query: Callable[..., T], *arguments: Any) -> T:
     """In a pool of threads; by default, all sockets would queue for one."""
     return await database_sync_to_async(query, thread_sensitive=False)(*arguments)
+
+
+async def read_in_turn(query: Callable[..., T], *arguments: Any) -> T:
+    """For what viewers ask by the thousand after a restart. Records and agents go first."""
+
+    def politely() -> T:
+        writer.give_way(LONGEST_YIELD_SECONDS)
+        return query(*arguments)
+
+    return await database_sync_to_async(politely, thread_sensitive=False, executor=_viewers_thread)()
 
 
 class Consumer(AsyncWebsocketConsumer):
@@ -30,10 +45,13 @@ class Consumer(AsyncWebsocketConsumer):
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: dict[str, live.Listener] = {}
 
-    async def __call__(self, *arguments: Any) -> None:
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        # Channels' own loop makes a task and hops to a thread for every message, for a layer that we do not use.
+        self.scope, self.base_send = scope, send
         try:
-            with metrics.SOCKETS.labels(self.peer).track_inprogress():
-                await super().__call__(*arguments)
+            with metrics.SOCKETS.labels(self.peer).track_inprogress(), contextlib.suppress(StopConsumer):
+                while message := await receive():
+                    await getattr(self, message["type"].replace(".", "_"))(message)
         except OUTAGES as error:
             log_failure("A socket was closed, and its peer will connect again", error)
             await self._fail()
@@ -42,10 +60,6 @@ class Consumer(AsyncWebsocketConsumer):
                 task.cancel()
             for topic in list(self._listeners):
                 self.stop_listening(topic)
-
-    async def dispatch(self, message: dict[str, Any]) -> None:
-        # Channels' own hops to a thread for every message, to tidy connections that we do not hold.
-        await getattr(self, message["type"].replace(".", "_"))(message)
 
     async def accept(self) -> None:
         self._accepted = True

@@ -18,7 +18,7 @@ from pooldeck_server.errors import NotFound
 from pooldeck_server.runs import fleet
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
-from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read
+from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read, read_in_turn
 from pooldeck_server.steps import cards as step_cards
 from pooldeck_server.steps.models import StepCard
 from pooldeck_server.telemetry import feeds
@@ -95,7 +95,7 @@ class ViewerConsumer(Consumer):
         self._early[topic] = []
         self.listen(topic, lambda message: self._on_message(topic, message))
         try:
-            self._queue(await read(_snapshot, self._caller, topic))
+            self._queue(await read_in_turn(_snapshot, self._caller, topic))
         except NotFound as error:
             self._unsubscribe(topic)
             self._refuse(topic, str(error))
@@ -158,7 +158,7 @@ class ViewerConsumer(Consumer):
                 await self.close(CLOSE_SIGNED_OUT)
                 return
             self._caller = caller
-            for topic in await read(_forbidden, caller, list(self._topics)):
+            for topic in await read_in_turn(_forbidden, caller, list(self._topics)):
                 self._unsubscribe(topic)
                 self._refuse(topic, "You no longer have access to this.")
 

@@ -4,7 +4,8 @@
 carry the stream's cursor. `log/run/<id>` has the new lines of all of a run's streams, by their numbers.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django.utils import timezone
@@ -19,6 +20,7 @@ from pooldeck_server.telemetry.samples import json_number
 VIEWS = ("card", "points")
 CARD_POINTS = 300
 CARD_LINE_CHARS = 400
+TASK_CARD_READINGS = ("cpu_percent", "memory_used_bytes", "utilization_percent", "power_watts", "temperature_celsius")
 # A larger delta is cut or left out; the page then reads what it lacks.
 DELTA_POINTS = 5000
 DELTA_LINES = 300
@@ -32,9 +34,14 @@ def snapshot(view: str, stream: Stream | None) -> Content:
     if stream is None or view == "points":
         return {"cursor": stream.stored_seq if stream else 0}
     metrics = stream.series.filter(kind=Kind.METRIC, name__in=list(dict(stream.card_metrics)))
-    found = sources.recent(stream, [*metrics, *stream.series.filter(kind=Kind.READING)], CARD_POINTS)
+    readings = [series for series in stream.series.filter(kind=Kind.READING) if _is_on_card(stream, series.name)]
+    found = sources.recent(stream, [*metrics, *readings], CARD_POINTS)
     columns = {key: Column(one.step.tolist(), one.time_ms.tolist(), one.last.tolist()) for key, one in found.items()}
     return _card_content(stream, columns)
+
+
+def _is_on_card(stream: Stream, reading: str) -> bool:
+    return stream.attempt_id is None or reading.endswith(TASK_CARD_READINGS)
 
 
 def publish(stream: Stream, batch: Batch, block: Block | None = None) -> None:
@@ -47,21 +54,30 @@ def publish(stream: Stream, batch: Batch, block: Block | None = None) -> None:
         live.publish(f"log/run/{stream.attempt.run.uuid}", lambda: _log_delta(stream, block))
 
 
+def publish_readings(stream: Stream, build: Callable[[], Batch]) -> None:
+    """Of a node, which hardly anyone watches. Its stream may have moved on by the commit."""
+    cursor = {"cursor": stream.stored_seq}
+    live.publish(f"card/{stream.key}", lambda: _card_delta(stream, build()) | cursor)
+    live.publish(f"points/{stream.key}", lambda: _points_delta(stream, build()) | cursor)
+
+
 def _columns_of(batch: Batch) -> Columns:
     kinds = ((Kind.METRIC.value, batch.metrics), (Kind.READING.value, batch.readings))
     return {(kind, name): column for kind, columns in kinds for name, column in columns.items()}
 
 
 def _series_content(stream: Stream, columns: Columns, count: int) -> Content:
-    origin_ms = stream.origin_ms
-    return {
-        f"{kind}:{name}": {
-            "step": list(column.steps[-count:]),
-            "time": [(origin_ms + time_ms) / 1000 for time_ms in column.times_ms[-count:]],
-            "value": list(map(json_number, column.values[-count:])),
-        }
-        for (kind, name), column in columns.items()
-    }
+    origin_ms, content, last = stream.origin_ms, {}, Column()
+    axes: Content = {"step": [], "time": []}
+    for (kind, name), column in columns.items():
+        # Series that are logged together have the same steps and times.
+        if (column.steps, column.times_ms) != (last.steps, last.times_ms):
+            seconds = [(origin_ms + time_ms) / 1000 for time_ms in column.times_ms[-count:]]
+            last, axes = column, {"step": list(column.steps[-count:]), "time": seconds}
+        values = list(column.values[-count:])
+        is_plain = math.isfinite(sum(values))
+        content[f"{kind}:{name}"] = {**axes, "value": values if is_plain else list(map(json_number, values))}
+    return content
 
 
 def _card_content(stream: Stream, columns: Columns) -> Content:
@@ -76,7 +92,8 @@ def _card_content(stream: Stream, columns: Columns) -> Content:
 
 def _card_delta(stream: Stream, batch: Batch) -> Content:
     metrics = {name: batch.metrics[name] for name, _ in stream.card_metrics if name in batch.metrics}
-    return _card_content(stream, _columns_of(Batch(metrics, batch.readings)))
+    readings = {name: column for name, column in batch.readings.items() if _is_on_card(stream, name)}
+    return _card_content(stream, _columns_of(Batch(metrics, readings)))
 
 
 def _points_delta(stream: Stream, batch: Batch) -> Content:

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 
 from pooldeck.protocol import limits
-from pooldeck.protocol.batch import Batch, Column, Envelope, decode
+from pooldeck.protocol.batch import Batch, Envelope, decode
 from pooldeck.protocol.messages import Ack
 from pooldeck.protocol.records import Malformed, load
 from pooldeck.protocol.tracking import Description
@@ -112,18 +112,8 @@ def seal_silent(attempt: Attempt, now: datetime) -> None:
     stream = stream_of("attempt", attempt)
     sealing.seal(stream)
     review.catch_up(stream, attempt, now)
-    quick_save(stream, *_POINT_FIELDS)
+    save_points(stream)
 
 
-def store_node_readings(node: Node, readings: dict[str, float], now: datetime) -> None:
-    """These come with the heartbeat and are not spooled, so an outage leaves a gap."""
-    stream = stream_of("node", node)
-    stream.stored_seq += 1
-    time_ms = max(0, round((now - stream.origin).total_seconds() * 1000))
-    batch = Batch(readings={name: Column() for name in readings})
-    for name, value in readings.items():
-        batch.readings[name].append(stream.stored_seq, time_ms, value)
-    if points.append(stream, batch, now):
-        live.changed(live.POOLS)
+def save_points(stream: Stream) -> None:
     quick_save(stream, *_POINT_FIELDS)
-    feeds.publish(stream, batch)

@@ -1,8 +1,11 @@
 """Writing a batch's points: its series, its journal row and the run's summaries."""
 
+import functools
 import itertools
+import sys
 from datetime import datetime
 
+from django.db import transaction
 from django.db.models import F
 
 from pooldeck.protocol import limits
@@ -17,6 +20,7 @@ from pooldeck_server.telemetry.samples import group_starts, json_number, nan_as_
 
 CARD_METRICS = 4
 READING_NAMES = 10_000
+KNOWN_STREAMS, KNOWN_NAMES = 2000, 200
 # What `append` changes in a stream.
 STREAM_FIELDS = ("series_count", "next_step", "card_metrics", "stored_bytes", "unsealed_batches", "unsealed_points")
 
@@ -24,6 +28,8 @@ STREAM_FIELDS = ("series_count", "next_step", "card_metrics", "stored_bytes", "u
 _FIND_SERIES = "SELECT name, id FROM telemetry_series WHERE stream_id = %s AND kind = %s AND name IN ({})"
 _ADD_SERIES = "INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, %s, %s)"
 _FIND_SUMMARIES = "SELECT name FROM telemetry_metricsummary WHERE run_id = %s AND name IN ({})"
+
+_known_ids: dict[tuple, dict[str, int]] = {}
 
 
 def _share(row: str) -> str:
@@ -54,8 +60,8 @@ def append(stream: Stream, batch: Batch, now: datetime) -> bool:
     The caller saves the stream.
     """
     count_before = stream.series_count
-    metric_ids = _series_ids(stream, Kind.METRIC, batch.metrics, batch)
-    reading_ids = _series_ids(stream, Kind.READING, batch.readings, batch)
+    metric_ids = series_ids(stream, Kind.METRIC, batch.metrics, batch)
+    reading_ids = series_ids(stream, Kind.READING, batch.readings, batch)
     if not metric_ids and not reading_ids:
         return False
     points = journal.of_columns(metric_ids + reading_ids, [*batch.metrics.values(), *batch.readings.values()])
@@ -70,9 +76,15 @@ def append(stream: Stream, batch: Batch, now: datetime) -> bool:
     return stream.series_count > count_before
 
 
-def _series_ids(stream: Stream, kind: Kind, columns: dict[str, Column], batch: Batch) -> list[int]:
+def series_ids(stream: Stream, kind: Kind, columns: dict[str, Column], batch: Batch) -> list[int]:
     """In the order of `columns`, from which it removes those that have no room."""
+    if not columns:
+        return []
+    key = (stream.pk, stream.origin, kind)
+    if (known := _known_ids.get(key, {})).keys() >= columns.keys():
+        return [known[name] for name in columns]
     ids = dict(rows_among(_FIND_SERIES, stream.pk, kind.value, among=list(columns)))
+    transaction.on_commit(functools.partial(_remember, key, ids))
     if missing := [name for name in columns if name not in ids]:
         if kind == Kind.METRIC:
             admitted = _admit_metrics(stream, missing)
@@ -83,6 +95,14 @@ def _series_ids(stream: Stream, kind: Kind, columns: dict[str, Column], batch: B
         stream.series_count += len(admitted)
         batch.dropped += sum(len(columns.pop(name).values) for name in missing if name not in ids)
     return [ids[name] for name in columns]
+
+
+def _remember(key: tuple, ids: dict[str, int]) -> None:
+    """A series keeps its id once that is committed."""
+    if len(_known_ids) >= KNOWN_STREAMS:
+        _known_ids.pop(next(iter(_known_ids), key), None)
+    if len(known := _known_ids.get(key, {}) | ids) <= KNOWN_NAMES:
+        _known_ids[key] = {sys.intern(name): series_id for name, series_id in known.items()}
 
 
 def _admit_metrics(stream: Stream, names: list[str]) -> list[str]:

@@ -1,0 +1,103 @@
+"""An agent's status, each second. Nearly all differ from the last only in their readings, and then nothing is read."""
+
+import json
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from django.db import connection, transaction
+
+from pooldeck.protocol import limits
+from pooldeck.protocol.messages import Status
+from pooldeck_server import live
+from pooldeck_server.backends import liveness
+from pooldeck_server.database import quick_save, rows, write_many
+from pooldeck_server.pools.models import Node
+from pooldeck_server.telemetry import node_readings
+
+_REAL_GPUS = 'SELECT id, uuid, "index", occupied_by FROM pools_gpu WHERE node_id = %s AND present AND NOT simulated'
+_OCCUPY = "UPDATE pools_gpu SET occupied_by = %s WHERE id = %s"
+# It finds nothing once the node was removed, fell silent or has another socket.
+_HEAR = """
+    UPDATE pools_node SET last_seen_at = %s, clock_skew_seconds = %s, gpu_activity = %s
+    WHERE id = %s AND connection = %s AND credential_digest = %s AND NOT silent
+"""
+
+
+class _Last(NamedTuple):
+    node: Node
+    # Of the real GPUs that were read, by UUID.
+    indexes: dict[str, int]
+    outline: tuple
+    layout: node_readings.Layout
+
+
+class Heartbeats:
+    """Those of one socket. Call on the writer."""
+
+    def __init__(self) -> None:
+        self._last: _Last | None = None
+        self._newest: _Last | None = None
+
+    def take(self, node: Node, status: Status, now: datetime) -> None:
+        self._last = self._newest = None
+        if node.checking != status.checking[:100]:
+            live.changed(live.POOLS)
+        host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
+        readings, indexes = {name: value for name, value in host.items() if value is not None}, {}
+        for pk, uuid, index, occupied_by in rows(_REAL_GPUS, node.pk):
+            if uuid in status.gpus:
+                readings |= status.gpus[uuid].series(index)
+                indexes[uuid] = index
+            _note_occupation(pk, occupied_by, status.occupied.get(uuid, "")[:100])
+        node.last_seen_at, node.clock_skew_seconds = now, _skew_seconds(status, now)
+        node.checking, node.gpu_activity = status.checking[:100], _activity(status, indexes)
+        quick_save(node, "last_seen_at", "clock_skew_seconds", "gpu_activity", "checking")
+        if node.silent:
+            liveness.mark_returned(node, now)
+        layout = node_readings.store(node, readings, now)
+        self._newest = _Last(node, indexes, _split(status, indexes)[0], layout) if layout else None
+        transaction.on_commit(self._remember)
+
+    def _remember(self) -> None:
+        self._last = self._newest
+
+    def take_usual(self, socket: str, status: Status, now: datetime) -> bool:
+        """False if it needs `take`."""
+        last = self._last
+        if last is None or last.layout.is_due or not status.gpus.keys() >= last.indexes.keys():
+            return False
+        outline, values = _split(status, last.indexes)
+        if outline != last.outline:
+            return False
+        activity = json.dumps(_activity(status, last.indexes))
+        news = (connection.ops.adapt_datetimefield_value(now), _skew_seconds(status, now), activity)
+        with connection.cursor() as cursor:
+            cursor.execute(_HEAR, (*news, last.node.pk, socket, last.node.credential_digest))
+            if not cursor.rowcount:
+                return False
+        node_readings.store_more(last.layout, values, now)
+        return True
+
+
+def _split(status: Status, indexes: dict[str, int]) -> tuple[tuple, list[float]]:
+    """All but the readings' values; and those, in the order in which `take` names them."""
+    values: list[Any] = [status.cpu_percent, status.memory_used_bytes]
+    for uuid in indexes:
+        values += vars(status.gpus[uuid]).values()
+    outline = (status.checking, status.occupied, list(status.gpus), [value is None for value in values])
+    return outline, [value for value in values if value is not None]
+
+
+def _activity(status: Status, indexes: dict[str, int]) -> dict[int, float | None]:
+    return {index: status.gpus[uuid].utilization_percent for uuid, index in indexes.items()}
+
+
+def _skew_seconds(status: Status, now: datetime) -> float:
+    return max(-limits.INTEGER, min(status.wall_time - now.timestamp(), limits.INTEGER))
+
+
+def _note_occupation(gpu_id: int, former: str, occupied_by: str) -> None:
+    if occupied_by != former:
+        write_many(_OCCUPY, [(occupied_by, gpu_id)])
+        if not (occupied_by and former):
+            live.changed(live.POOLS)
