@@ -20,7 +20,7 @@ VENDORED = {
     "@fontsource-variable/inter/LICENSE": "inter.LICENSE.txt",
 }
 NPM_FILES = ("package.json", "package-lock.json", ".npmrc")
-NPM_CI = ["ci", "--ignore-scripts", "--no-audit", "--no-fund"]
+NPM_CI = ["ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--no-fund"]
 
 
 class VendorHook(BuildHookInterface):

@@ -18,9 +18,11 @@ from benchmarks.played_fleet import GPUS, PlayedNode
 from benchmarks.played_viewer import PlayedViewer
 from tests.support.site import Site, wait_until
 
-NODES, VIEWERS = 200, 100
+NODES, VIEWERS, TASKS = 200, 100, int(os.environ.get("BENCHMARK_LOAD_TASKS", 20))
 SECONDS = float(os.environ.get("BENCHMARK_LOAD_SECONDS", 600))
 OVERVIEW_CARDS = 12
+# An open page is fetched again every five minutes, which for a hundred is this often.
+PAGE_PAUSE_SECONDS = 3
 PAGES = ("/", "/runs/", "/runs/1/", "/compute/pools/", "/compute/pools/fleet/", "/compute/nodes/", "/compute/queue/")
 
 
@@ -40,16 +42,21 @@ class Load:
             self._play(node.run())
         wait_until(lambda: all(node.accepted_at for node in self.nodes))
 
-    def fill(self, **request: int) -> None:
-        """With jobs of this size, until every GPU is at work."""
-        self.site.post("jobs/", command=["train"], pool="fleet", **request)
-        wait_until(lambda: sum(len(node.tasks) for node in self.nodes) == request["nodes"], 120)
+    def start_tasks(self, count: int, gang_size: int = 1) -> None:
+        """Each takes all the GPUs of a node."""
+        goal = len(self._attempts()) + count
+        for _ in range(count // gang_size):
+            self.site.post("jobs/", command=["train"], pool="fleet", gpus=GPUS * gang_size, nodes=gang_size)
+        wait_until(lambda: len(self._attempts()) == goal, 300)
 
-    def view(self, number: int, cards: int = OVERVIEW_CARDS, stalls: bool = False) -> PlayedViewer:
-        attempts = [attempt for node in self.nodes for attempt in node.tasks]
-        own = {attempts[(cards * number + place) % len(attempts)] for place in range(cards)}
-        topics = ["runs", "pools", "fleet", *(f"card/attempt/{attempt}" for attempt in own)]
-        viewer = PlayedViewer(self.site.url, self.site.token, topics)
+    def _attempts(self) -> list[str]:
+        return [attempt for node in self.nodes for attempt in list(node.tasks)]
+
+    def view(self, stalls: bool = False) -> PlayedViewer:
+        """As the Overview does. One that stalls follows every node too."""
+        cards = [f"attempt/{attempt}" for attempt in self._attempts()[:OVERVIEW_CARDS]]
+        cards += [f"node/{number + 1}" for number in range(len(self.nodes) * stalls)]
+        viewer = PlayedViewer(self.site.url, self.site.token, ["runs", "pools", "fleet", *map("card/{}".format, cards)])
         self._play(viewer.run(stalls))
         return viewer
 
@@ -58,44 +65,46 @@ class Load:
 
     def close(self) -> None:
         for work in self._running:
-            # Raises what ended it, if it has ended.
-            work.cancel() or work.result()
+            if not work.cancel():
+                work.result()
 
 
 @contextlib.contextmanager
-def loaded(nodes: int, **request: int) -> Iterator[Load]:
+def loaded(nodes: int) -> Iterator[Load]:
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Site(folder)) as site,
         contextlib.closing(Load(site.start_server(), nodes)) as load,
     ):
-        load.fill(**request)
         yield load
 
 
 def measure() -> Iterator[Result]:
     for share in (10, 1):
-        with loaded(NODES // share, gpus=GPUS) as load:
+        with loaded(NODES // share) as load:
+            load.start_tasks(TASKS // share)
             yield from _steady(load, VIEWERS // share, SECONDS / share)
             yield _reconnection(load)
 
 
 def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
     size, server = f"{len(load.nodes)} agents", psutil.Process(load.site.server.pid)
-    viewers = [load.view(number) for number in range(viewer_count)]
+    viewers = [load.view() for _ in range(viewer_count)]
     wait_until(lambda: all(viewer.has_all for viewer in viewers), 120)
     browser, began, cpu_before = load.site.browser(), time.monotonic(), sum(server.cpu_times()[:2])
     pages_ms: dict[str, list[float]] = {path: [] for path in PAGES}
     halves, memory_mb = [], []
     for half in (1, 2):
+        if half == 2:
+            load.view(stalls=True)
         _taken_delays(viewers)
         while time.monotonic() < began + half * seconds / 2:
             for path in PAGES:
                 pages_ms[path].append(median_ms(lambda: browser.get(path).raise_for_status(), 1))  # noqa: B023
                 memory_mb.append(server.memory_info().rss / 1e6)
-                time.sleep(1)
+                time.sleep(PAGE_PAUSE_SECONDS)
         halves.append(_taken_delays(viewers))
-        load.view(0, cards=len(load.nodes), stalls=True) if half == 1 else None
+        assert not (endings := {viewer.ending for viewer in viewers} - {""}), endings
     cores = (sum(server.cpu_times()[:2]) - cpu_before) / (time.monotonic() - began)
     for delays, company in zip(halves, (f"{viewer_count} viewers", "a stalled viewer too"), strict=True):
         detail = f"median {statistics.median(delays):.0f} ms, slowest {max(delays):.0f} ms, {len(delays):,} deliveries"
@@ -122,6 +131,6 @@ def _reconnection(load: Load) -> Result:
     site.start_server()
     wait_until(lambda: all(node.accepted_at > killed_at and node.backlog <= 1 for node in load.nodes), 300)
     seconds = time.monotonic() - killed_at
-    assert site.get("runs/", state="running")["count"] == len(load.nodes)
+    assert site.get("runs/", state="running")["count"] == sum(len(node.tasks) for node in load.nodes)
     detail = "from `kill -9` of the server until each has delivered its backlog to the next"
     return Result(f"{len(load.nodes)} agents reconnect", seconds, " s", 30, detail)

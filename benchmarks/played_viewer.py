@@ -1,7 +1,6 @@
 """Follows what a page would, and notes how long each card's news took to reach it."""
 
 import asyncio
-import contextlib
 import json
 import time
 
@@ -16,7 +15,7 @@ class PlayedViewer:
     def __init__(self, url: str, token: str, topics: list[str]) -> None:
         self._url, self._token, self._topics = f"{url.replace('http', 'ws', 1)}/ws/live/", token, topics
         self.delays_ms: list[float] = []
-        self.snapshots = 0
+        self.snapshots, self.ending = 0, ""
 
     @property
     def has_all(self) -> bool:
@@ -26,7 +25,7 @@ class PlayedViewer:
         """One that stalls keeps its socket open and reads nothing."""
         headers = {"Authorization": f"Bearer {self._token}"}
         options = {"proxy": None, "max_size": None, "ping_interval": None}
-        with contextlib.suppress(OSError, WebSocketException):
+        try:
             async with connect(self._url, additional_headers=headers, **options) as socket:  # type: ignore[arg-type]
                 for topic in self._topics:
                     await socket.send(json.dumps({"subscribe": topic}))
@@ -34,7 +33,11 @@ class PlayedViewer:
                     socket.transport.pause_reading()
                     await asyncio.Event().wait()
                 async for text in socket:
-                    self._take(time.time(), orjson.loads(text))
+                    # The heat map is long, and this process shares the server's cores.
+                    if not (self.has_all and text[:16] == '{"topic":"fleet"'):
+                        self._take(time.time(), orjson.loads(text))
+        except (OSError, WebSocketException) as error:
+            self.ending = str(error)
 
     def _take(self, arrived_at: float, message: dict) -> None:
         self.snapshots += message["type"] == "snapshot"

@@ -8,12 +8,35 @@ const KEPT_POINTS = 300;
 // Readings come every second.
 const STALE_SECONDS = 5;
 
+// Script time in one frame. Layout and paint come on top.
+const FRAME_MS = 8;
+
+const undrawn = new Set();
+const inSight = new WeakSet();
+const sight = new IntersectionObserver(
+  (changes) => {
+    for (const { target, isIntersecting } of changes) {
+      inSight[isIntersecting ? "add" : "delete"](target);
+      target.drawSoon();
+    }
+  },
+  { rootMargin: "50%" },
+);
+
+function drawSome() {
+  const deadline = performance.now() + FRAME_MS;
+  for (const card of undrawn) {
+    if (performance.now() > deadline) return requestAnimationFrame(drawSome);
+    undrawn.delete(card);
+    card.draw();
+  }
+}
+
 class LiveCard extends LiveElement {
   #series = new Map();
   #line = "";
   #newestReading = null;
   #heardAt = performance.now();
-  #isDrawPending = false;
   #internals = this.attachInternals();
 
   receive({ type, series = {}, line = "", now }) {
@@ -36,12 +59,18 @@ class LiveCard extends LiveElement {
   }
 
   drawSoon() {
-    if (this.#isDrawPending) return;
-    this.#isDrawPending = true;
-    requestAnimationFrame(() => {
-      this.#isDrawPending = false;
-      this.#draw();
-    });
+    if (!undrawn.size) requestAnimationFrame(drawSome);
+    undrawn.add(this);
+  }
+
+  connectedCallback() {
+    super.connectedCallback();
+    sight.observe(this);
+  }
+
+  disconnectedCallback() {
+    super.disconnectedCallback();
+    sight.unobserve(this);
   }
 
   showStaleness() {
@@ -55,10 +84,10 @@ class LiveCard extends LiveElement {
     return ["running", "lost", "online", "offline"].includes(this.getAttribute("state"));
   }
 
-  #draw() {
+  draw() {
     for (const figure of this.querySelectorAll("[data-figure]")) setText(figure, this.#figure(figure.dataset));
     const isGrowing = this.#expectsData();
-    for (const spark of this.querySelectorAll("[data-spark]")) {
+    for (const spark of inSight.has(this) ? this.querySelectorAll("[data-spark]") : []) {
       spark.innerHTML = sparkPaths(this.#series.get(spark.dataset.spark), spark.dataset, isGrowing);
     }
     for (const bar of this.querySelectorAll("[data-progress]")) {

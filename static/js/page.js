@@ -12,6 +12,8 @@ const SHORTEST_PAUSE_MS = 200;
 const METRICS_PAUSE_MS = 2000;
 // Also notices an expired session, which the socket's refusal cannot tell from an outage.
 const FALLBACK_MS = 30000;
+// With a working socket, only figures that grow by the clock get old. A hundred open pages should cost little.
+const QUIET_FALLBACKS = 10;
 
 // Deleting a run makes its page a 404, and a reload for that must not overtake the form's own answer.
 let isLeaving = false;
@@ -51,7 +53,8 @@ export function keepCurrent(main) {
   });
   following.set(main.dataset.topics);
   document.addEventListener("visibilitychange", refresh);
-  setInterval(outdate, FALLBACK_MS);
+  let fallbacks = 0;
+  setInterval(() => (++fallbacks % QUIET_FALLBACKS === 0 || !document.getElementById("offline").hidden) && outdate(), FALLBACK_MS);
 }
 
 /** Puts part of the view into the page's address, which then restores it. A falsy value is left out. */

@@ -54,6 +54,8 @@ def test_gpu_readings_move_and_a_missing_one_says_unavailable(site, visit):
             page.bring_to_front()
             figures = page.locator('.gauge [data-figure^="reading:gpu/0/"]')
             expect(figures).to_have_text([f"{utilization}%", "3 GB", "Unavailable", "34 °C"])
+        title = f"node-1 / GPU 0: held by a task, {utilization}% utilisation"
+        expect(pages[0].locator("heat-map .heat")).to_have_attribute("title", title)
     expect(pages[1].locator(".card-facts")).to_contain_text("Throttling heat")
 
 

@@ -28,6 +28,11 @@ class Caller:
     def _roles(self) -> dict[int, str]:
         return dict(self.user.memberships.values_list("project_id", "role"))
 
+    def as_of_now(self) -> "Caller":
+        """With its roles read, which it then keeps."""
+        self.sees("project")
+        return self
+
     def role_in(self, project_id: int) -> Role | None:
         role = Role.ADMIN if self.user.is_superuser else self._roles.get(project_id)
         if role is None or (self.task and self.task.project_id != project_id):

@@ -2,6 +2,7 @@ import uuid
 from decimal import Decimal
 
 from django.db import models
+from django.utils.functional import cached_property
 from django.utils import timezone
 
 from pooldeck.protocol.jobs import MOST_GPUS
@@ -249,9 +250,9 @@ class Node(models.Model):
     def state(self) -> str:
         return "removed" if self.removed_at else "online" if self.is_online else "offline"
 
-    @property
+    @cached_property
     def present_gpus(self) -> list["Gpu"]:
-        return [gpu for gpu in self.gpus.all() if gpu.present]
+        return list(self.gpus.filter(present=True))
 
     @property
     def has_skewed_clock(self) -> bool:

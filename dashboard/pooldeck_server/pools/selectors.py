@@ -7,9 +7,13 @@ from pooldeck_server.errors import NotFound
 from pooldeck_server.pools.models import Gpu, JoinToken, Node, NodeShape, Pool
 
 
+def _with_gpus() -> Prefetch:
+    return Prefetch("gpus", Gpu.objects.filter(present=True), "present_gpus")
+
+
 def nodes() -> QuerySet[Node]:
     current = Node.objects.filter(removed_at=None)
-    return current.select_related("pool", "shape").prefetch_related("gpus").order_by("pool__name", "name")
+    return current.select_related("pool", "shape").prefetch_related(_with_gpus()).order_by("pool__name", "name")
 
 
 def pools() -> QuerySet[Pool]:
@@ -34,7 +38,7 @@ def pool_named(name: str) -> Pool:
 
 def node_named(pool: Pool, name: str) -> Node:
     """Removed nodes too, since runs link to them."""
-    node = Node.objects.filter(pool=pool, name=name.strip().lower()).prefetch_related("gpus").first()
+    node = Node.objects.filter(pool=pool, name=name.strip().lower()).prefetch_related(_with_gpus()).first()
     if node is None:
         raise NotFound(f"Pool {pool.name} has no node named {name[:80]!r}. Compute > Nodes lists them.")
     return node

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from django.db.models import Sum
 
@@ -63,17 +64,18 @@ class Capacity:
 class NodeUse:
     node: Node
     attempts: list[Attempt]
+    # By the GPU's id.
+    holders: dict[int, Attempt]
 
     @property
     def cordon(self) -> str:
         return "drained" if self.node.cordon == Node.Cordon.DRAINING and not self.attempts else self.node.cordon
 
-    @property
+    @cached_property
     def slots(self) -> list[GpuSlot]:
-        holders = {gpu.pk: attempt for attempt in self.attempts for gpu in attempt.gpus.all()}
-        return [GpuSlot(gpu, self.node, holders.get(gpu.pk)) for gpu in self.node.present_gpus]
+        return [GpuSlot(gpu, self.node, self.holders.get(gpu.pk)) for gpu in self.node.present_gpus]
 
-    @property
+    @cached_property
     def capacity(self) -> Capacity:
         if not self.node.is_online:
             return Capacity()
@@ -98,10 +100,12 @@ class NodeUse:
 
 def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:
     nodes = list(nodes)
-    by_node = defaultdict(list)
-    for attempt in open_attempts().filter(node__in=nodes).prefetch_related("gpus"):
+    attempts = {attempt.pk: attempt for attempt in open_attempts().filter(node__in=[node.pk for node in nodes])}
+    held = Attempt.gpus.through.objects.filter(attempt__in=list(attempts)).values_list("gpu", "attempt")
+    holders, by_node = {gpu: attempts[attempt] for gpu, attempt in held}, defaultdict(list)
+    for attempt in attempts.values():
         by_node[attempt.node_id].append(attempt)
-    return [NodeUse(node, by_node[node.pk]) for node in nodes]
+    return [NodeUse(node, by_node[node.pk], holders) for node in nodes]
 
 
 def summed(uses: Iterable[NodeUse]) -> Capacity:

@@ -13,20 +13,12 @@ from pooldeck.protocol.records import Malformed, load, parse_object
 from pooldeck_server import live
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import User
-from pooldeck_server.database import consistent_read
 from pooldeck_server.errors import NotFound
-from pooldeck_server.runs import fleet
-from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.identity import identify
+from pooldeck_server.sockets import topics
 from pooldeck_server.sockets.base import CLOSE_TRY_AGAIN, Consumer, read, read_in_turn
-from pooldeck_server.steps import cards as step_cards
-from pooldeck_server.steps.models import StepCard
-from pooldeck_server.telemetry import feeds
-from pooldeck_server.telemetry.models import Stream
-from pooldeck_server.telemetry.selectors import stream_by_key
 
 CLOSE_SIGNED_OUT = 4401
-RUN_TOPICS = ("run", "log/run", "metrics/run")
 TOPICS = 1000
 TOPIC_CHARS = 100
 BACKLOG_CHARS = 8_000_000
@@ -81,11 +73,11 @@ class ViewerConsumer(Consumer):
     def _identify(self) -> Caller | None:
         if authorization := self.header(b"authorization"):
             identity = identify(authorization)
-            return identity if isinstance(identity, Caller) else None
+            return identity.as_of_now() if isinstance(identity, Caller) else None
         key = parse_cookie(self.header(b"cookie").decode("latin-1")).get(settings.SESSION_COOKIE_NAME)
         request: Any = SimpleNamespace(session=import_module(settings.SESSION_ENGINE).SessionStore(key))
         user = auth.get_user(request)
-        return Caller(user) if isinstance(user, User) else None
+        return Caller(user).as_of_now() if isinstance(user, User) else None
 
     async def _subscribe(self, topic: str) -> None:
         if len(self._topics - {topic}) >= TOPICS or topic in (live.ACCESS, live.GAP):
@@ -95,7 +87,7 @@ class ViewerConsumer(Consumer):
         self._early[topic] = []
         self.listen(topic, lambda message: self._on_message(topic, message))
         try:
-            self._queue(await read_in_turn(_snapshot, self._caller, topic))
+            self._queue(await read_in_turn(topics.snapshot, self._caller, topic))
         except NotFound as error:
             self._unsubscribe(topic)
             self._refuse(topic, str(error))
@@ -157,42 +149,7 @@ class ViewerConsumer(Consumer):
             if caller is None:
                 await self.close(CLOSE_SIGNED_OUT)
                 return
-            self._caller = caller
-            for topic in await read_in_turn(_forbidden, caller, list(self._topics)):
+            former, self._caller = self._caller, caller
+            for topic in await read(topics.forbidden, former, caller, list(self._topics)):
                 self._unsubscribe(topic)
                 self._refuse(topic, "You no longer have access to this.")
-
-
-def _resolve(caller: Caller, topic: str) -> Stream | StepCard | None:
-    """Raise NotFound unless the caller may follow the topic."""
-    view, _, key = topic.partition("/")
-    if view in feeds.VIEWS:
-        return stream_by_key(caller, key)
-    if view == step_cards.TOPIC and key == str((card := step_cards.card(caller, key)).pk):
-        return card
-    about, _, run_id = topic.rpartition("/")
-    if topic in (live.RUNS, live.POOLS, live.ENVIRONMENTS, fleet.TOPIC) or (
-        about in RUN_TOPICS and str(runs.bare_run(caller, run_id).uuid) == run_id
-    ):
-        return None
-    raise NotFound("There is no such topic. docs/protocol.md lists them.")
-
-
-@consistent_read()
-def _snapshot(caller: Caller, topic: str) -> str:
-    source, view = _resolve(caller, topic), topic.partition("/")[0]
-    if topic == fleet.TOPIC:
-        return live.encode(topic, "snapshot", fleet.snapshot())
-    if isinstance(source, StepCard):
-        return live.encode(topic, "snapshot", step_cards.feed(source))
-    return live.encode(topic, "snapshot", feeds.snapshot(view, source) if view in feeds.VIEWS else {})
-
-
-def _forbidden(caller: Caller, topics: list[str]) -> list[str]:
-    forbidden = []
-    for topic in topics:
-        try:
-            _resolve(caller, topic)
-        except NotFound:
-            forbidden.append(topic)
-    return forbidden

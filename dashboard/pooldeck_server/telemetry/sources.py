@@ -116,14 +116,21 @@ def chunk_data(ids: Sequence[int]) -> list[bytes]:
     return [data for (data,) in rows_among("SELECT data FROM telemetry_chunk WHERE id IN ({}) ORDER BY id", among=ids)]
 
 
+_WITH_CHUNKS = """
+    SELECT id FROM telemetry_series series
+    WHERE id IN ({}) AND EXISTS (SELECT 1 FROM telemetry_chunk WHERE series_id = series.id)
+"""
+
+
 def recent(stream: Stream, wanted: Sequence[Series], count: int) -> dict[tuple[str, str], Samples]:
     """The newest points of some series, by kind and name. Call inside `consistent_read`."""
     ids = [series.pk for series in wanted]
     unsealed = journal.by_series(journal.read(stream.pk, ids)) if stream.unsealed_batches else {}
+    sealed = {pk for (pk,) in rows_among(_WITH_CHUNKS, among=ids)}
     found = {}
     for series in wanted:
-        samples = journal.as_samples(unsealed.get(series.pk, np.empty(0, journal.ROW)))
-        if len(samples) < count:
+        samples = journal.as_samples(unsealed.get(series.pk, np.empty(0, journal.ROW))[-count:])
+        if len(samples) < count and series.pk in sealed:
             newest = rows("SELECT data FROM telemetry_chunk WHERE series_id = %s ORDER BY id DESC LIMIT 2", series.pk)
             samples = Samples.joined([chunks.unpack(*(data for (data,) in reversed(newest))), samples])
         found[series.kind, series.name] = samples[-count:]

@@ -26,6 +26,7 @@ from pooldeck_server.web.pages import caller_of, carried_out, page_of, posted
 EVENTS = 30
 RANKED_GPUS = 32
 MACHINES = 200
+NODES = 50
 NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
 
 
@@ -103,7 +104,8 @@ def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
 
 
 def node_list(request: HttpRequest) -> HttpResponse:
-    page = page_of(request, selectors.nodes(), 100)
+    of_pool = {"pool__name": request.GET["pool"]} if request.GET.get("pool") else {}
+    page = page_of(request, selectors.nodes().filter(**of_pool), NODES)
     return render(request, "compute/nodes.html", {"page": page, "uses": capacity.of_nodes(page)})
 
 

@@ -1,0 +1,112 @@
+"""Records this version in released/: its surface, a store, an outbox, and what a server says of the store.
+
+Run it once for each release, as `python -m tests.compatibility.record`. What it wrote is never changed afterwards.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from datetime import timedelta
+from pathlib import Path
+
+from pooldeck import __version__
+from pooldeck.courier.parcel import Address, Parcel
+from pooldeck.outbox import layout
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.tracking import Opening
+from tests.support.site import Site
+
+RELEASED = Path(__file__).with_name("released")
+DAY = timedelta(days=1)
+# The store must look as it did, however old it is.
+TIMELESS = {"POOLDECK_FULL_RATE_READINGS_DAYS": 10**6, "POOLDECK_LOST_AFTER_SECONDS": 10**6}
+# These follow the clock, the port or a socket.
+PASSING = {"url", "last_used_at", "waiting_reason", "capacity", "nodes_online", "next_check_at", "last_seen_at"}
+
+
+def surface():
+    command = [sys.executable, "-m", "tests.compatibility.surface"]
+    env = os.environ | {"DJANGO_SETTINGS_MODULE": "tests.settings"}
+    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def answer(site, path):
+    response = site.api.get(site.url + path).raise_for_status()
+    is_json = response.headers["content-type"].startswith("application/json")
+    return response.json() if is_json else hashlib.sha256(response.content).hexdigest()
+
+
+def _lasting(first, second):
+    """What two looks have in common."""
+    if isinstance(first, list):
+        return list(map(_lasting, first, second))
+    if not isinstance(first, dict):
+        return first
+    same = (key for key in first if isinstance(first[key], dict | list) or first[key] == second[key])
+    return {key: _lasting(first[key], second[key]) for key in same if key not in PASSING}
+
+
+def _fill(home):
+    """Return an admin's token and the paths that show all there is."""
+    os.environ.update(POOLDECK_HOME=str(home), DJANGO_SETTINGS_MODULE="pooldeck_server.settings")
+    import django
+
+    django.setup()
+    from pooldeck_server.accounts.actions import create_token
+    from pooldeck_server.serving.startup import migrate
+    from tests.support.cluster import Cluster
+    from tests.support.world import World
+
+    migrate()
+    world = World(Cluster())
+    ended, running, day = (world.script.number, world.failed.number), world.running.number, world.cluster.now.date()
+    paths = ["runs/", "flows/", "users/", "projects/", "projects/default/members/", "projects/default/secrets/"]
+    paths += ["pools/", "gpus/1/measurements/", "gpus/8/", "alerts/", "alert-recipients/", "names/", "jobs/"]
+    paths += ["environments/", "locks/1/", "builds/1/", "experiments/", f"usage/?start={day - DAY}&end={day + DAY}&run={ended[1]}"]
+    paths += [f"runs/{run}/{part}" for run in (*ended, world.flow.id) for part in ("", "artifacts/", "provenance/")]
+    paths += [f"runs/{run}/{part}" for run in (*ended, running) for part in ("logs/", "points/?exact=true")]
+    paths += [f"runs/{run}/series/?kind=reading&name=gpu/0/power_watts&buckets=20" for run in (ended[1], running)]
+    paths += [f"runs/{ended[1]}/code/", "artifacts/1/content/", "artifacts/2/content/"]
+    step = f"{world.flow.path}/{world.step_task}"
+    of_metaflow = [world.flow.path, f"{step}/metadata", f"{step}/artifacts", f"files/{world.stored_path}"]
+    paths = [*map("/api/v1/{}".format, paths), *map("/metaflow/default/{}".format, of_metaflow)]
+    return create_token(world.cluster.admin, "compatibility")[1], paths
+
+
+def _write_outbox(home):
+    opening = Opening(str(uuid.uuid4()), str(uuid.uuid4()), "default", "offline", "laptop", time.time())
+    parcel, lock = Parcel.create(home, Address(opening, "", layout.now_us()))
+    with lock, contextlib.closing(OutboxWriter(parcel.folder)) as writer:
+        writer.note("description", {"params": {"lr": 0.1}})
+        for step, value in enumerate([1.0, 0.5]):
+            writer.points(layout.METRICS, step, ["loss"], [value])
+        writer.lines("stdout", ["a line"])
+        writer.note("ended", {"reason": "exited", "elapsed_seconds": 1.0, "exit_code": 0})
+
+
+def record(target):
+    target.mkdir(parents=True)
+    (target / "surface.txt").write_text(surface())
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Site(folder, **TIMELESS)) as site:
+        token, paths = _fill(site.home)
+        site.cli("backup", target / "store.zip").check_returncode()
+        site.start_server().api.close()
+        site.api = site.client(token)
+        first = {path: answer(site, path) for path in paths}
+        time.sleep(2)
+        answers = _lasting(first, {path: answer(site, path) for path in paths})
+        lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in {"token": token, **answers}.items())
+        (target / "answers.json").write_text(f"{{\n{lines}\n}}\n")
+        _write_outbox(site.home)
+        shutil.make_archive(target / "outbox", "zip", site.home, "outbox")
+
+
+if __name__ == "__main__":
+    record(RELEASED / __version__)

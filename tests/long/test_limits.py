@@ -1,0 +1,119 @@
+"""Past each limit of docs/limits.md on requests, a real server and the real CLI refuse, with little memory to spare."""
+
+import json
+import re
+import resource
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pooldeck.protocol.limits import GIB, MIB
+from tests.support.site import POOLDECK
+
+SPARE_BYTES = 300 * MIB
+JOB = {"command": ["true"], "pool": "lab"}
+SHA = "0" * 64
+# By the first words of its row in the docs. A number is the length that a body claims to have.
+REQUESTS = {
+    "Uploaded folder": [("PUT", f"projects/default/code/{SHA}/", GIB)],
+    "A logged file": [("PUT", f"runs/1/artifacts/?name=a&sha256={SHA}", 101 * GIB)],
+    "A batch of records": [("PUT", "attempts/00000000-0000-4000-8000-000000000000/batches/", 9 * MIB)],
+    "A lock": [("POST", "locks/", 17 * MIB), ("PUT", "locks/", 17 * MIB)],
+    "Any other request body": [("POST", "jobs/", 3 * MIB), ("POST", "jobs/", "[" * MIB)],
+    "Command": [("POST", "jobs/", JOB | {"command": words}) for words in (["x"] * 4097, ["x" * 100_001])],
+    "Name of a flow": [("POST", "jobs/", JOB | {"flow": name}) for name in ("x" * 201, "a\nb")],
+    "Name of a project": [("POST", route, {"name": "x" * 64}) for route in ("projects/", "pools/")],
+    "A job": [
+        ("POST", "jobs/", JOB | request)
+        for request in (
+            *({"gpus": 100_001}, {"nodes": 1001}, {"retries": 101}),
+            *({"gpus": 1, "gpu_type": "x" * 101}, {"output_path": "/" + "x" * 1000}),
+        )
+    ],
+    "Name of an image": [("POST", "jobs/", JOB | {"image": "x" * 501})],
+    "Benchmark": [("POST", "benchmarks/", {"pool": "lab"} | one) for one in ({"dim": 65_537}, {"seconds": 86_401})],
+    "A pool's settings": [("PATCH", "pools/lab/", {"grace_seconds": 3601})],
+    "A list in an engine's": [
+        ("POST", "pools/", {"name": "k", "backend": "kubernetes", "settings": {"pull_secrets": ["a"] * 101}})
+    ],
+    "Secrets of a project": [("PUT", "projects/default/secrets/A/", {"value": "x" * (32 * 1024 + 1)})],
+    "Life of a user's token": [
+        ("POST", "tokens/", {"name": "a", "expires_in_days": 3651}),
+        ("POST", "pools/lab/join-tokens/", {"expires_in_hours": 24 * 367}),
+    ],
+    "Buckets of a series": [
+        ("GET", "runs/1/series/?name=a&buckets=100001", ""),
+        ("GET", "series/?name=a&runs=1&buckets=2001", ""),
+    ],
+    "Filter": [
+        ("GET", f"runs/?filter={text}", "")
+        for text in (
+            *("a=" + "1" * 4000, "+and+".join(["a=1"] * 51)),
+            *("(" * 11 + "a=1" + ")" * 11, f"a+in+({','.join(['1'] * 201)})"),
+        )
+    ],
+    "Columns": [("GET", f"runs/export/?columns={','.join(f'metrics.m{n}' for n in range(101))}", "")],
+    "Runs in a comparison": [
+        ("GET", f"series/?name=a&runs={','.join(map(str, range(1, 102)))}", ""),
+        ("POST", "runs/bulk/", {"action": "cancel", "numbers": list(range(1, 10_002))}),
+    ],
+}
+FILES = {
+    "Experiment file": [("train", "big.isc", 4 * GIB), ("train", "keys.isc", "".join(f"k{n} = 1\n" for n in range(101)))],
+    "Environment file": [
+        ("env inspect", "requirements.txt", 4 * GIB),
+        ("env inspect", "requirements.txt", "a" * 100_001),
+    ],
+    "Uploaded folder": [("submit", "data.bin", 4 * GIB)],
+}
+# These take a store full of things, or a socket, and have tests where those are.
+ELSEWHERE = ("An Estimator's", "Jobs waiting", "On PostgreSQL", "GPUs on a node", "Recipients", "Topics", "Wrong pass")
+
+
+@pytest.fixture(scope="module")
+def capped(lab):
+    lab.wait_for(lab.submit("import pooldeck; pooldeck.init().log({'a': 1})"), "completed")
+    server = psutil.Process(lab.server.pid)
+    server.rlimit(psutil.RLIMIT_DATA, [server.memory_info().data + SPARE_BYTES] * 2)
+    return lab
+
+
+def test_each_documented_limit_is_here():
+    table = (Path(__file__).parents[2] / "docs/limits.md").read_text().partition("## Tracking")[0]
+    rows = re.findall(r"^\| (?!What)(.+?) \|", table, re.MULTILINE)
+    assert len(rows) > 20 and [row for row in rows if not row.startswith((*REQUESTS, *FILES, *ELSEWHERE))] == []
+
+
+@pytest.mark.parametrize("limit", REQUESTS)
+def test_the_server_refuses(capped, limit):
+    for method, path, body in REQUESTS[limit]:
+        if isinstance(body, int):
+            head = f"{method} /api/v1/{path} HTTP/1.1\r\nHost: deck\r\nAuthorization: Bearer {capped.token}\r\n"
+            with socket.create_connection(("127.0.0.1", capped.port), timeout=60) as link:
+                # None of the body follows, so the answer has not waited for it.
+                link.sendall(f"{head}Content-Length: {body}\r\n\r\n".encode())
+                assert link.recv(100).startswith(b"HTTP/1.1 413"), path
+            continue
+        content, kind = body if isinstance(body, str) else json.dumps(body), {"Content-Type": "application/json"}
+        refusal = capped.api.request(method, path, content=content, headers=kind)
+        detail = refusal.json().get("detail", "")
+        assert refusal.status_code == 400 and "Unknown" not in detail and len(detail) < 1000, (path[:80], detail)
+
+
+@pytest.mark.parametrize(("command", "name", "content"), [case for cases in FILES.values() for case in cases], ids=lambda value: str(value)[:16])
+def test_the_cli_refuses(capped, tmp_path, command, name, content):
+    with (tmp_path / name).open("w") as file:
+        file.truncate(content) if isinstance(content, int) else file.write(content)
+    done = subprocess.run(
+        [*POOLDECK, *command.split(), name],
+        cwd=tmp_path,
+        env=capped.env(),
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, [SPARE_BYTES] * 2),
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert re.search(r"\b(1 MB|200 MB|100|100,000)\b", done.stderr), done.stderr
