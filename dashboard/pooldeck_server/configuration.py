@@ -32,8 +32,8 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
 
 def number(name: str, default: float, lowest: float) -> float:
     given = text(name) or str(default)
-    if not given.replace(".", "", 1).isdecimal() or not lowest <= float(given) <= 10**6:
-        raise PooldeckError(f"{name}={given} is not a number from {lowest:g} to 1,000,000. Correct or unset it.")
+    if not given.replace(".", "", 1).isdecimal() or not lowest <= float(given) <= 10**5:
+        raise PooldeckError(f"{name}={given} is not a number from {lowest:g} to 100,000. Correct or unset it.")
     return float(given)
 
 

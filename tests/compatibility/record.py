@@ -26,7 +26,7 @@ from tests.support.site import Site
 RELEASED = Path(__file__).with_name("released")
 DAY = timedelta(days=1)
 # The store must look as it did, however old it is.
-TIMELESS = {"POOLDECK_FULL_RATE_READINGS_DAYS": 10**6, "POOLDECK_LOST_AFTER_SECONDS": 10**6}
+TIMELESS = {"POOLDECK_FULL_RATE_READINGS_DAYS": 10**5, "POOLDECK_LOST_AFTER_SECONDS": 10**5}
 # These follow the clock, the port or a socket.
 PASSING = {"url", "last_used_at", "waiting_reason", "capacity", "nodes_online", "next_check_at", "last_seen_at"}
 
@@ -50,7 +50,8 @@ def _lasting(first, second):
     if not isinstance(first, dict):
         return first
     same = (key for key in first if isinstance(first[key], dict | list) or first[key] == second[key])
-    return {key: _lasting(first[key], second[key]) for key in same if key not in PASSING}
+    growing = {"gpu_hours", "duration_seconds"} if first.get("ended_at", True) is None else set()
+    return {key: _lasting(first[key], second[key]) for key in same if key not in PASSING | growing}
 
 
 def _fill(home):

@@ -11,6 +11,7 @@ from pathlib import Path
 import typer.main
 
 REQUIRES = " :: requires "
+PAGES = ("tracking", "files", "estimator")
 ROOT = Path(__file__).parents[2]
 MODULES = ("pooldeck", "pooldeck.orca", *(f"pooldeck.orca.learn.{name}" for name in ("pytorch", "metrics", "trigger")))
 ALSO = {"pooldeck.integrations.lightning": "PooldeckLogger", "pooldeck.integrations.transformers": "PooldeckCallback"}
@@ -22,16 +23,21 @@ def python_names():
         for name in [ALSO[path]] if path in ALSO else module.__all__:
             thing = getattr(module, name)
             yield f"python {path}", name
-            if not inspect.isclass(thing):
+            if inspect.isclass(thing):
+                yield from _members(f"python {path}.{name}", thing)
+            else:
                 yield from _parameters(f"python {path}.{name}", thing)
-                continue
-            own = [base for base in thing.__mro__ if base.__module__.startswith("pooldeck")]
-            members = {member for base in own for member in (*vars(base), *inspect.get_annotations(base))}
-            for member in members - {"__init__"} if name == "Run" else members:
-                if not member.startswith("_") or member in ("__init__", "__enter__"):
-                    yield f"python {path}.{name}", member
-                    if inspect.isroutine(method := getattr(thing, member, None)):
-                        yield from _parameters(f"python {path}.{name}.{member}", method)
+
+
+def _members(owner, kind):
+    """Those that the docs name. Users do not make a Run or an Estimator by calling its class."""
+    documented = set(re.findall(r"[`.](\w+)", "".join((ROOT / f"docs/{page}.md").read_text() for page in PAGES)))
+    documented |= {"__enter__"} if kind.__name__ in ("Run", "Estimator") else {"__init__"}
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("pooldeck")):
+        for member in documented & {*vars(base), *re.findall(r"self\.(\w+)", inspect.getsource(base))}:
+            yield owner, member
+            if inspect.isroutine(method := getattr(kind, member, None)):
+                yield from _parameters(f"{owner}.{member}", method)
 
 
 def _parameters(owner, function):

@@ -41,8 +41,8 @@ REQUESTS = {
     ],
     "Secrets of a project": [("PUT", "projects/default/secrets/A/", {"value": "x" * (32 * 1024 + 1)})],
     "Life of a user's token": [
-        ("POST", "tokens/", {"name": "a", "expires_in_days": 3651}),
-        ("POST", "pools/lab/join-tokens/", {"expires_in_hours": 24 * 367}),
+        ("POST", "tokens/", {"name": "a", "days": 3651}),
+        ("POST", "pools/lab/join-tokens/", {"hours": 24 * 367}),
     ],
     "Buckets of a series": [
         ("GET", "runs/1/series/?name=a&buckets=100001", ""),
@@ -55,7 +55,7 @@ REQUESTS = {
             *("(" * 11 + "a=1" + ")" * 11, f"a+in+({','.join(['1'] * 201)})"),
         )
     ],
-    "Columns": [("GET", f"runs/export/?columns={','.join(f'metrics.m{n}' for n in range(101))}", "")],
+    "Columns": [("GET", f"runs/export/?{'&'.join(f'column=metrics.m{n}' for n in range(101))}", "")],
     "Runs in a comparison": [
         ("GET", f"series/?name=a&runs={','.join(map(str, range(1, 102)))}", ""),
         ("POST", "runs/bulk/", {"action": "cancel", "numbers": list(range(1, 10_002))}),

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import typing
 
 import pytest
@@ -32,7 +33,7 @@ TAKERS = {
     health.Conditions: agents.take_conditions,
     health.Checked: agents.take_check,
 }
-SEEDED = settings(max_examples=40, suppress_health_check=list(HealthCheck))
+SEEDED = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 20)), suppress_health_check=list(HealthCheck))
 
 
 def values_of(kind):

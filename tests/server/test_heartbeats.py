@@ -25,7 +25,7 @@ def beat(cluster, django_capture_on_commit_callbacks):
 
 
 def stored(cluster, name):
-    return cluster.get("nodes/1/series/", name=name, x="step")["last"]
+    return cluster.get("nodes/1/series/", name=name, axis="step")["last"]
 
 
 def test_only_a_change_in_what_is_read_or_held_takes_the_long_way(cluster, beat):
