@@ -114,7 +114,9 @@ def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
     yield Result(f"{size}: slowest page, median", max(medians.values()), " ms", 300, detail)
     fifth = len(memory_mb) // 5
     course = ", ".join(f"{statistics.mean(memory_mb[part * fifth :][:fifth]):.0f}" for part in range(5))
-    yield Result(f"{size}: memory", max(memory_mb), " MB", 500, f"by fifths of {seconds:g} s: {course}; {cores:.2f} cores")
+    yield Result(
+        f"{size}: memory", max(memory_mb), " MB", 500, f"by fifths of {seconds:g} s: {course}; {cores:.2f} cores"
+    )
 
 
 def _taken_delays(viewers: list[PlayedViewer]) -> list[float]:

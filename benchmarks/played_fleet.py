@@ -24,7 +24,9 @@ def _reading(noise: random.Random, seconds: int | None = None) -> messages.GpuRe
     basic = (noise.randint(85, 100), MEMORY_BYTES // 2, noise.randint(550, 700), noise.randint(60, 75), 1980, 0)
     if seconds is None:
         return messages.GpuReading(*basic)
-    return messages.GpuReading(*basic, noise.uniform(70, 95), noise.uniform(30, 60), noise.uniform(20, 50), 625 * seconds)
+    return messages.GpuReading(
+        *basic, noise.uniform(70, 95), noise.uniform(30, 60), noise.uniform(20, 50), 625 * seconds
+    )
 
 
 class PlayedTask:

@@ -70,7 +70,13 @@ def _fill(home):
     ended, running, day = (world.script.number, world.failed.number), world.running.number, world.cluster.now.date()
     paths = ["runs/", "flows/", "users/", "projects/", "projects/default/members/", "projects/default/secrets/"]
     paths += ["pools/", "gpus/1/measurements/", "gpus/8/", "alerts/", "alert-recipients/", "names/", "jobs/"]
-    paths += ["environments/", "locks/1/", "builds/1/", "experiments/", f"usage/?start={day - DAY}&end={day + DAY}&run={ended[1]}"]
+    paths += [
+        "environments/",
+        "locks/1/",
+        "builds/1/",
+        "experiments/",
+        f"usage/?start={day - DAY}&end={day + DAY}&run={ended[1]}",
+    ]
     paths += [f"runs/{run}/{part}" for run in (*ended, world.flow.id) for part in ("", "artifacts/", "provenance/")]
     paths += [f"runs/{run}/{part}" for run in (*ended, running) for part in ("logs/", "points/?exact=true")]
     paths += [f"runs/{run}/series/?kind=reading&name=gpu/0/power_watts&buckets=20" for run in (ended[1], running)]
@@ -103,7 +109,9 @@ def record(target):
         first = {path: answer(site, path) for path in paths}
         time.sleep(2)
         answers = _lasting(first, {path: answer(site, path) for path in paths})
-        lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in {"token": token, **answers}.items())
+        lines = ",\n".join(
+            f"{json.dumps(key)}: {json.dumps(value)}" for key, value in {"token": token, **answers}.items()
+        )
         (target / "answers.json").write_text(f"{{\n{lines}\n}}\n")
         _write_outbox(site.home)
         shutil.make_archive(target / "outbox", "zip", site.home, "outbox")

@@ -1,4 +1,4 @@
-"""Each page of the access table, with data, under axe. With SCREENSHOTS set to a folder, it keeps a picture of each look."""
+"""Each page of the access table, with data, under axe. SCREENSHOTS names a folder for a picture of each look."""
 
 import os
 import re
@@ -18,11 +18,21 @@ ROOT = Path(__file__).parents[2]
 NUMBERS = {"script": 1, "flow": 2, "failed": 4, "running": 5, "task": 8, "file": 1, "lock": 1}
 LOOKS = [("light", 1280), ("dark", 390)] + [("dark", 1280), ("light", 390)] * ("SCREENSHOTS" in os.environ)
 # A card's page is the user's, and Django's admin is Django's.
-NOT_OURS = ("/api/", "/metaflow/", "/admin/", "/cards/", "/healthz", "/favicon", "/metrics", "/sign-in/", "/runs/numbers/")
+NOT_OURS = (
+    "/api/",
+    "/metaflow/",
+    "/admin/",
+    "/cards/",
+    "/healthz",
+    "/favicon",
+    "/metrics",
+    "/sign-in/",
+    "/runs/numbers/",
+)
 AUDIT = """async () => {
     const { violations } = await axe.run({ iframes: false, resultTypes: ["violations"] });
     const serious = violations.filter(({ impact }) => ["serious", "critical"].includes(impact));
-    return serious.map(({ id, nodes }) => `${id} (${nodes.length}): ${nodes[0].html.slice(0, 150)} ${nodes[0].failureSummary}`);
+    return serious.map(({ id, nodes }) => `${id}: ${nodes[0].html.slice(0, 150)} ${nodes[0].failureSummary}`);
 }"""
 
 
@@ -57,7 +67,9 @@ def faults_of(page, axe, name):
         page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
         page.evaluate("document.getAnimations().forEach((one) => one.cancel())")
         is_too_wide = page.evaluate("document.documentElement.scrollWidth") > width
-        yield from (f"{name}, {scheme}, {width}: {fault}" for fault in page.evaluate(AUDIT) + ["too wide"] * is_too_wide)
+        yield from (
+            f"{name}, {scheme}, {width}: {fault}" for fault in page.evaluate(AUDIT) + ["too wide"] * is_too_wide
+        )
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{scheme}-{width}-{re.sub(r'[^a-z0-9]+', '_', name)}.png", full_page=True)
 

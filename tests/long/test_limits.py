@@ -62,7 +62,10 @@ REQUESTS = {
     ],
 }
 FILES = {
-    "Experiment file": [("train", "big.isc", 4 * GIB), ("train", "keys.isc", "".join(f"k{n} = 1\n" for n in range(101)))],
+    "Experiment file": [
+        ("train", "big.isc", 4 * GIB),
+        ("train", "keys.isc", "".join(f"k{n} = 1\n" for n in range(101))),
+    ],
     "Environment file": [
         ("env inspect", "requirements.txt", 4 * GIB),
         ("env inspect", "requirements.txt", "a" * 100_001),
@@ -103,7 +106,11 @@ def test_the_server_refuses(capped, limit):
         assert refusal.status_code == 400 and "Unknown" not in detail and len(detail) < 1000, (path[:80], detail)
 
 
-@pytest.mark.parametrize(("command", "name", "content"), [case for cases in FILES.values() for case in cases], ids=lambda value: str(value)[:16])
+@pytest.mark.parametrize(
+    ("command", "name", "content"),
+    [case for cases in FILES.values() for case in cases],
+    ids=lambda value: str(value)[:16],
+)
 def test_the_cli_refuses(capped, tmp_path, command, name, content):
     with (tmp_path / name).open("w") as file:
         file.truncate(content) if isinstance(content, int) else file.write(content)

@@ -67,7 +67,9 @@ class Walk:
         self.tokens |= {"task": world.task_token, "node": world.agent.credential, "spare": world.spare.credential}
         self.tokens |= {"join": world.join_token[1], "none": ""}
         cookie = settings.SESSION_COOKIE_NAME
-        self.cookies = {name: f"{cookie}={browser_of(user).cookies[cookie].value}" for name, user in world.users.items()}
+        self.cookies = {
+            name: f"{cookie}={browser_of(user).cookies[cookie].value}" for name, user in world.users.items()
+        }
         new_path, new_content = content("Flow", b"new")
         opening = {"attempt": str(uuid.uuid4()), "run": str(uuid.uuid4()), "started_at": time.time()}
         self.bodies = {
@@ -96,7 +98,9 @@ class Walk:
         client, writes = Client(), []
         if is_page and caller in self.cookies:
             client.cookies.load(self.cookies[caller])
-        headers = {"Authorization": f"Bearer {self.tokens[caller]}"} if self.tokens[caller] and not client.cookies else {}
+        headers = (
+            {"Authorization": f"Bearer {self.tokens[caller]}"} if self.tokens[caller] and not client.cookies else {}
+        )
 
         def noting(execute, sql, params, many, context):
             result, verb = execute(sql, params, many, context), sql.split(maxsplit=1)[0]

@@ -108,7 +108,8 @@ def test_any_batch(scene, batches):
 
 
 JSON = st.recursive(
-    st.one_of(*PLAIN.values()), lambda inner: st.lists(inner, max_size=2) | st.dictionaries(PLAIN[str], inner, max_size=2)
+    st.one_of(*PLAIN.values()),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(PLAIN[str], inner, max_size=2),
 )
 
 

@@ -90,7 +90,9 @@ class World:
         git = {"commit": "c0ffee" * 6 + "abcd", "branch": "main", "diff": f"-lr = 0.1\n+lr = 0.01  # {PRIVATE}\n"}
         params = {"lr": 0.01, "huge": 1e22, "model": {"name": f"{PRIVATE} 日本語", "layers": [64, 64], "bias": None}}
         provenance = {"command": ["train.py"], "git": git}
-        script.describe(name=f"{PRIVATE} baseline", notes="First try.", tags=["α"], params=params, provenance=provenance)
+        script.describe(
+            name=f"{PRIVATE} baseline", notes="First try.", tags=["α"], params=params, provenance=provenance
+        )
         losses = {step: 2 / (1 + step / 90) + math.sin(step) / 20 for step in range(1200)}
         script.send(Batch(metrics=columns({"loss": losses, "odd": {0: math.nan, 1: math.inf, 2: 5e-324}})))
         script.print(f"{PRIVATE} begins", "\x1b[32mgreen\x1b[0m\tand a tab")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pooldeck.outbox import layout
+from pooldeck.outbox import layout, tally
 from pooldeck.outbox.reader import OutboxReader
 from pooldeck.outbox.writer import OutboxWriter
 from pooldeck.protocol import limits
@@ -90,13 +90,17 @@ def test_a_torn_record_waits_until_a_later_one_proves_it_torn(tmp_path, kept_byt
 def test_a_full_outbox_drops_counts_and_still_takes_the_exit(tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "SEGMENT_BYTES", 200)
     monkeypatch.setattr(layout, "SEGMENTS", 2)
+    tally.create(tmp_path)
     writer, refused = OutboxWriter(tmp_path), 0
     for step in range(50):
         try:
             writer.points(layout.METRICS, step, ["loss"], [0.5])
         except OSError:
             refused += 1
+    # For a process that is killed now.
+    assert tally.total(tmp_path) == refused
     writer.note("ended", {"reason": "exited"})
+    assert tally.total(tmp_path) == 0
     batches, _ = read_all(tmp_path)
     assert len(points(batches, "loss")) + refused == 50
     assert (sum(batch.dropped for batch in batches), batches[-1].ended.reason) == (refused, "exited")

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pooldeck.client.api import Api, ApiError, run_path, with_query
 from pooldeck.client.config import is_loopback
 from pooldeck.courier.parcel import Parcel
+from pooldeck.outbox import tally
 from pooldeck.outbox.reader import OutboxReader
 from pooldeck.outbox.uploads import Uploader
 from pooldeck.outbox.writer import OutboxWriter
@@ -88,7 +89,8 @@ class Delivery:
         self.send_files()
         self._drain()
         if not self.receipt.ended:
-            self._send(Batch(ended=self._parcel.abrupt_end()), self.receipt.position)
+            last = Batch(dropped=tally.total(self._parcel.folder), ended=self._parcel.abrupt_end())
+            self._send(last, self.receipt.position)
         self._parcel.remove()
 
     def _drain(self) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from pooldeck.client import config
-from pooldeck.outbox import layout
+from pooldeck.outbox import layout, tally
 from pooldeck.protocol.batch import Ended
 from pooldeck.protocol.records import load, parse_object
 from pooldeck.protocol.tracking import Opening
@@ -56,6 +56,7 @@ class Parcel:
         parcel.folder.mkdir(mode=0o700, parents=True)
         lock = parcel._lock("script", wait=True)
         assert lock is not None
+        tally.create(parcel.folder)
         draft = parcel.folder / "address.draft"
         draft.write_text(json.dumps(dataclasses.asdict(address)))
         draft.rename(parcel._address)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 from zlib import crc32
 
-from pooldeck.outbox import layout
+from pooldeck.outbox import layout, tally
 from pooldeck.outbox.layout import MAGIC
 from pooldeck.protocol.batch import STREAMS
 from pooldeck.protocol.records import storable
@@ -83,6 +83,7 @@ class OutboxWriter:
                 if self._dropped:
                     dropped, self._dropped = self._dropped, 0
                     self.append(_note_payload("dropped", dropped), dropped, over_limit)
+                    tally.note(self.folder, 0)
                 while True:
                     descriptor = self._open_newest(over_limit) if self._descriptor is None else self._descriptor
                     if write(descriptor, record) < len(record):
@@ -93,6 +94,7 @@ class OutboxWriter:
                     self._segment += 1
             except OSError:
                 self._dropped += count
+                tally.note(self.folder, self._dropped)
                 raise
 
     def close(self) -> None:

@@ -39,7 +39,8 @@ def storable(text: str) -> str:
 
 
 def load(kind: Type[T], value: Any) -> T:
-    return _loader(kind, getattr(kind, "__name__", "value"))(value)
+    hashable: Any = kind
+    return _loader(hashable, getattr(kind, "__name__", "value"))(value)
 
 
 @functools.lru_cache(maxsize=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Callable
 
 from pooldeck.errors import PooldeckError
+from pooldeck.outbox import tally
 from pooldeck.outbox.reader import OutboxReader
 from pooldeck.protocol import limits
 from pooldeck.protocol.records import Facts
@@ -40,6 +42,11 @@ class Collector:
         # Beside the work folder, which the task could replace; and not in /tmp, which may not hold a checkpoint.
         self.folder = Path(f"{launch.work_dir}.outbox")
         self.folder.mkdir(mode=0o700, exist_ok=True)
+        # A disk that is full already is no reason to fail here.
+        with contextlib.suppress(OSError):
+            path = tally.create(self.folder)
+            if launch.account:
+                os.chown(path, launch.account.uid, launch.account.gid, follow_symlinks=False)
         if launch.account:
             os.chown(self.folder, launch.account.uid, launch.account.gid)
 
@@ -70,7 +77,7 @@ class Collector:
         self._task_has_ended.set()
         while self._uploads and self._uploads.is_alive() and not gives_up():
             self._uploads.join(0.1)
-        if lost := self._refused_files + len(list(self.folder.glob("*.label"))):
+        if lost := self._refused_files + len(list(self.folder.glob("*.label"))) + tally.total(self.folder):
             self._recorder.count_dropped(lost)
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -12,7 +12,7 @@ from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
 from pooldeck_server.backends import assignments
 from pooldeck_server.backends.heartbeats import Heartbeats
-from pooldeck_server.database import quick_filter
+from pooldeck_server.database import quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.health import reports as health
 from pooldeck_server.health.selectors import checks
@@ -57,14 +57,17 @@ def _node(link: Link) -> Node:
 def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
     """With the status that follows the hello, so that no task is placed before outside use is known."""
     node = _node(link)
-    former = (node.driver, node.gpu_error)
-    inventory.record(node, hello)
-    health.greeted(node, *former, now)
-    link.heartbeats.take(_node(link), status, now)
+    if not inventory.is_known(node, hello):
+        former = (node.driver, node.gpu_error)
+        inventory.record(node, hello)
+        health.recorded(node, *former, now)
+    health.greeted(node)
+    link.heartbeats.take(node, status, now)
     if node.connection != link.connection:
-        Node.objects.filter(pk=node.pk).update(connection=link.connection)
+        node.connection = link.connection
+        quick_save(node, "connection")
         record_event(node.pool_id, f"{node.name} connected.", node=node)
-    live.changed(live.agent_topic(node.pk))
+    live.changed(live.POOLS, live.agent_topic(node.pk))
     return Greeted(Heard(status.sent_at))
 
 
@@ -128,5 +131,7 @@ def wanted(link: Link, now: datetime) -> Wanted:
         raise Refused("The other servers took this one for dead, with its sockets.", GIVEN_UP)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
-    attempts = open_attempts().filter(node=node).select_related(*assignments.RELATED)
-    return Wanted([assignments.of(attempt) for attempt in attempts.prefetch_related("gpus")], checks(node, now))
+    attempts = open_attempts().filter(node=node)
+    # The joins cost more to compile than all the rest.
+    held = attempts.select_related(*assignments.RELATED).prefetch_related("gpus") if attempts.exists() else []
+    return Wanted(list(map(assignments.of, held)), checks(node, now))

@@ -31,13 +31,17 @@ def _of_node(node: Node) -> QuerySet[Health]:
     return Health.objects.filter(gpu__node=node).select_related("gpu__node__pool")
 
 
-def greeted(node: Node, former_driver: str, former_gpu_error: str, now: datetime) -> None:
+def greeted(node: Node) -> None:
+    """Whatever kept the benchmark from running may have been mended."""
+    _of_node(node).exclude(failure="").update(checked_at=None, number=F("number") + 1)
+
+
+def recorded(node: Node, former_driver: str, former_gpu_error: str, now: datetime) -> None:
     """After its inventory was recorded."""
     new = node.gpus.filter(present=True, simulated=False, health=None)
     Health.objects.bulk_create(Health(gpu=gpu) for gpu in new)
-    # Whatever kept the benchmark from running may have been mended.
-    stale = _of_node(node) if node.driver != former_driver else _of_node(node).exclude(failure="")
-    stale.update(checked_at=None, number=F("number") + 1)
+    if node.driver != former_driver:
+        _of_node(node).update(checked_at=None, number=F("number") + 1)
     if node.gpu_error and node.gpu_error != former_gpu_error:
         raising.about_node(node, node.gpu_error, node.gpu_error, now)
     cordons.reconcile(node.pool)

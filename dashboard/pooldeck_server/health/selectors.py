@@ -35,7 +35,8 @@ def next_check_at(health: Health, now: datetime) -> datetime | None:
 
 def checks(node: Node, now: datetime) -> list[Check]:
     found = []
-    for health in Health.objects.filter(gpu__node=node, gpu__present=True).select_related("gpu__node__pool"):
+    for health in Health.objects.filter(gpu__node=node, gpu__present=True).select_related("gpu"):
+        health.gpu.node = node
         if moment := next_check_at(health, now):
             wait, seconds = max(0.0, (moment - now).total_seconds()), health.gpu.node.pool.check_seconds
             found.append(Check(health.gpu.uuid, health.number, wait, DEFAULT_DIM, CHECK_DTYPE, seconds))

@@ -213,7 +213,8 @@ def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple
         raise Conflict(f"Pool {pool.name} already has a node {name} online. Give this one another --name.")
     if node.removed_at and isinstance(authority, JoinToken) and authority.created_at < node.removed_at:
         raise Forbidden(f"Node {name} was removed after that join token was made. Ask an admin for a new token.")
-    node.credential_digest, node.removed_at = secrets.digest(secret), None
+    # Without a version, its next hello is recorded anew, and so counts in its pool again.
+    node.credential_digest, node.removed_at, node.agent_version = secrets.digest(secret), None, ""
     node.save()
     record_event(pool.pk, f"{name} joined.", node=node)
     live.changed(live.agent_topic(node.pk))

@@ -1,10 +1,11 @@
 """Records what an agent says that its node has, and learns the pool's node shapes from it."""
 
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import asdict, fields
 
 from pooldeck import protocol
 from pooldeck.protocol import limits
-from pooldeck.protocol.messages import Hello
+from pooldeck.protocol.messages import GpuInfo, Hello
 from pooldeck_server import live
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools import addresses
@@ -34,6 +35,14 @@ def record(node: Node, hello: Hello) -> None:
         _learn_shape(node, hello)
     update_account_sharing(node.pool)
     live.changed(live.POOLS)
+
+
+def is_known(node: Node, hello: Hello) -> bool:
+    """A whole fleet may return at once, and recording a node takes twenty queries."""
+    if hello.protocol > protocol.VERSION or any(getattr(node, name) != getattr(hello, name) for name in _COPIED):
+        return False
+    known = node.gpus.filter(present=True).values(*(field.name for field in fields(GpuInfo)))
+    return bool(node.shape_id) and Counter(GpuInfo(**row) for row in known) == Counter(hello.gpus)
 
 
 def _check(node: Node, hello: Hello) -> None:

@@ -2,8 +2,8 @@ import uuid
 from decimal import Decimal
 
 from django.db import models
-from django.utils.functional import cached_property
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from pooldeck.protocol.jobs import MOST_GPUS
 from pooldeck.protocol.names import NAME_CHARS

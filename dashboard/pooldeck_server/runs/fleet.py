@@ -17,21 +17,25 @@ def snapshot() -> dict[str, Any]:
     of_fleet = Gpu.objects.filter(present=True, node__removed_at=None)
     for gpu in of_fleet.values_list("node", "pk", "uuid", "index", "cordon", "occupied_by", named=True):
         cards[gpu.node].append(gpu)
-    nodes = Node.objects.filter(removed_at=None).select_related("pool").order_by("pool__name", "name")
-    shown = ("name", "pool__name", "connection", "silent", "gpu_error", "cordon", "checking", "gpu_activity")
+    nodes = Node.objects.filter(removed_at=None).order_by("pool__name", "name")
+    shown = ("pk", "name", "pool__name", "connection", "silent", "gpu_error", "cordon", "checking", "gpu_activity")
     pools = defaultdict(list)
-    for node in nodes.only(*shown):
-        activity = node.gpu_activity if node.is_online else {}
+    for node in nodes.values_list(*shown, named=True):
+        activity = node.gpu_activity if _is_online(node) else {}
         gpus = [
             [gpu.index, _state(node, gpu, gpu.pk in booked), activity.get(str(gpu.index))] for gpu in cards[node.pk]
         ]
         if gpus:
-            pools[node.pool.name].append({"name": node.name, "gpus": gpus})
+            pools[node.pool__name].append({"name": node.name, "gpus": gpus})
     return {"pools": [{"name": name, "nodes": nodes} for name, nodes in pools.items()]}
 
 
-def _state(node: Node, gpu: Any, is_booked: bool) -> str:
-    if not node.is_online or node.gpu_error:
+def _is_online(node: Any) -> bool:
+    return bool(node.connection) and not node.silent
+
+
+def _state(node: Any, gpu: Any, is_booked: bool) -> str:
+    if not _is_online(node) or node.gpu_error:
         return "unavailable"
     if gpu.cordon or (node.cordon and not is_booked):
         return "cordoned"

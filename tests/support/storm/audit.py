@@ -73,5 +73,5 @@ class Audit:
             self.breaches.append(f"{name} lacks batches: {delivery}")
 
     def _check_shown(self, run):
-        if "dropped" not in self._site.browser().get(f"/runs/{run['number']}/").text:
+        if "had no room" not in self._site.browser().get(f"/runs/{run['number']}/").text:
             self.breaches.append(f"the page of run {run['number']} does not say that records were dropped")

@@ -83,7 +83,9 @@ def _frozen(process):
 def kinds(rig):
     """Each one's name, how to cause it, and what it may hit."""
     of_nodes = (kill_agent, freeze_agent, cut_link, silence_link, delay_link, fill_spool_disk, skew_clock)
-    hits = {kill_server: rig.sites, freeze_server: rig.sites, fill_server_disk: [rig]} | dict.fromkeys(of_nodes, rig.nodes)
+    hits = {kill_server: rig.sites, freeze_server: rig.sites, fill_server_disk: [rig]} | dict.fromkeys(
+        of_nodes, rig.nodes
+    )
     found = [(fault.__name__, contextlib.contextmanager(fault), targets) for fault, targets in hits.items()]
     services = {"kill_postgres": rig.postgres, "kill_redis": rig.redis}
     return found + [(name, contextlib.contextmanager(kill_service), [one]) for name, one in services.items() if one]

@@ -70,7 +70,7 @@ def _require_room(may_replace: bool) -> None:
             raise PooldeckError("That PostgreSQL database has tables. Set POOLDECK_DATABASE_URL to a new, empty one.")
     elif settings.SQLITE_FILE.exists() and not may_replace:
         raise PooldeckError(
-            f"{config.home()} already has a server's data. Add --replace to move that aside, or set another POOLDECK_HOME."
+            f"{config.home()} has a server's data. Add --replace to move it aside, or set another POOLDECK_HOME."
         )
 
 
