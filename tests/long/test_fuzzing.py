@@ -24,6 +24,10 @@ include-path-regex = "/projects/"
 parameters = { "path.name" = "default" }
 
 [[operations]]
+include-path-regex = "/series/"
+parameters = { "query.name" = "loss", "query.runs" = "1,4" }
+
+[[operations]]
 include-path-regex = "/pools/"
 parameters = { "path.name" = "lab" }
 """

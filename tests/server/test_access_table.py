@@ -164,7 +164,7 @@ def test_the_table_has_every_route_and_every_method_that_writes(walk):
     # Django's admin is one door, and test_access.py knocks at each of its pages.
     assert {route for route in every_route() if not route.startswith("admin/")} - paths.keys() == set()
     for route, path in paths.items():
-        for method in (method for method in METHODS if (route, method) not in listed):
+        for method in (method for method in (*METHODS, "OPTIONS") if (route, method) not in listed):
             response, _, writes = walk.ask("admin", method, path)
             is_api = path.startswith(("/api/v1/", "/metaflow/")) and path not in ("/api/v1/", "/api/v1/docs/")
             assert not writes and response.status_code < 500, (method, path)

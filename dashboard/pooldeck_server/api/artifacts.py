@@ -21,7 +21,6 @@ class RunArtifacts(CallerViewSet):
     queryset = Artifact.objects.none()
     serializer_class = shapes.ArtifactSerializer
     # DRF would answer OPTIONS by looking for the one object that PUT changes.
-    metadata_class = None
 
     @extend_schema(parameters=[RUN_ID, shapes.ArtifactChoice])
     def list(self, request: Request, id: str) -> Response:
