@@ -10,4 +10,4 @@ from tests.support import storm
 def test_nothing_is_lost_doubled_or_stuck(database, faults):
     report = storm.run(database, faults, seed=1)
     assert report["breaches"] == []
-    assert (len(report["faults"]), report["records"] > 200) == (faults, True)
+    assert (len(report["faults"]), report["records"] > 500) == (faults, True)

@@ -4,10 +4,14 @@ import dataclasses
 import uuid
 
 import pytest
+from django.db import transaction
 
 from pooldeck.protocol import engines
 from pooldeck.protocol.batch import Batch, Ended, Envelope, Started, encode
 from pooldeck.protocol.engines import Visit
+from pooldeck.runner.shipment import Shipment
+from pooldeck.supervisor import spool
+from pooldeck.supervisor.folder import AttemptFolder
 from pooldeck_server.backends import engine, liveness
 from pooldeck_server.backends.engine import Capacity, JobRefused, Machine, NotYet, Phase, Rank, Sighting, Trouble
 from pooldeck_server.pools.engine_reports import Shape
@@ -300,3 +304,26 @@ def test_a_pool_is_tested_created_changed_and_deleted_from_its_pages(cluster, tm
     for page in ("/compute/pools/", "/compute/pools/far/", "/compute/queue/?pool=far", "/compute/pools/far/shapes/"):
         assert browser.get(page).status_code == 200
     assert browser.post("/compute/pools/far/delete/").status_code == 302 and not Pool.objects.exists()
+
+
+def test_after_a_restore_a_runner_sends_again_what_it_has_and_the_rest_is_a_gap(far, tmp_path):
+    run = far.submitted()
+    runner = far.runner(run)
+    runner.claim()
+    shipment, writer = Shipment(AttemptFolder(tmp_path), runner.attempt), spool.SpoolWriter(tmp_path)
+
+    def log(*steps):
+        for step in steps:
+            writer.append(encode(Batch(metrics=columns({"n": {step: step}}))))
+        for _ in range(3):
+            shipment.acknowledge(runner.ask(*shipment.next_batches())["seq"])
+
+    log(1)
+    with transaction.atomic():
+        log(2, 3)
+        writer.close()
+        log(4, 5)
+        transaction.set_rollback(True)
+    log(6)
+    assert run.series("n")["last"] == [1, 4, 5, 6]
+    assert run.attempt.stream.missing_batches == 2

@@ -20,7 +20,6 @@ _ARTIFACT_ID = OpenApiParameter("id", int, OpenApiParameter.PATH)
 class RunArtifacts(CallerViewSet):
     queryset = Artifact.objects.none()
     serializer_class = shapes.ArtifactSerializer
-    # DRF would answer OPTIONS by looking for the one object that PUT changes.
 
     @extend_schema(parameters=[RUN_ID, shapes.ArtifactChoice])
     def list(self, request: Request, id: str) -> Response:

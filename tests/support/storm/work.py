@@ -25,7 +25,8 @@ for number in range(steps):
     run.log({attempt: number}, number)
     os.write(1, f"{attempt} {number}\\n".encode())
     account.write(b".")
-    time.sleep(0.1)
+    # In bursts: with leases this short, a server that falls behind would never see a task through.
+    time.sleep(0.4 * (number % 10 == 9))
 """
 
 
@@ -50,7 +51,7 @@ class Work(threading.Thread):
         chance = self._chance
         return {
             "id": str(uuid.UUID(int=chance.getrandbits(128), version=4)),
-            "command": ["python", "-c", TASK, str(self.folder), str(chance.choice([10, 40, 120]))],
+            "command": ["python", "-c", TASK, str(self.folder), str(chance.choice([30, 100, 300]))],
             "pool": "lab",
             "gpus": chance.choice([1, 1, 1, GPUS]),
             "nodes": chance.choice([1, 1, 1, NODES - 1]),
