@@ -8,7 +8,7 @@ from rich.text import Text
 
 from pooldeck.cli.common import inert
 from pooldeck.cli.tables import STATE_STYLES, Shape, plain_table
-from pooldeck.protocol.units import counted, format_bytes
+from pooldeck.protocol.units import counted, format_bytes, format_hours
 
 
 def experiments(items: list[Shape]) -> Table:
@@ -105,13 +105,16 @@ def usage(report: Shape) -> Table:
 
     def row(name: Any, figures: Shape) -> list[Any]:
         cost = None if figures["cost"] is None else f"{figures['cost']:,.2f} {report['currency']}"
-        return [name, float(figures["gpu_hours"]), figures["idle_gpu_hours"], figures["kwh"], cost]
+        return [name, *(format_hours(figures[key]) for key in ("gpu_hours", "idle_gpu_hours", "kwh")), cost]
 
     names = (f"{one['run']} {one['title']}" if by == "run" else one[by] or "(no pool)" for one in report["results"])
     rows = [*map(row, names, report["results"]), row(Text("Total", "bold"), total)]
     table = plain_table([f"By {by}", "GPU-hours", "Idle", "kWh", "Cost"], rows)
     if total["simulated_gpu_hours"]:
-        table.caption, table.caption_justify = "Some are of simulated GPUs.", "left"
+        table.caption, table.caption_justify = (
+            f"{format_hours(total['simulated_gpu_hours'])} on simulated GPUs.",
+            "left",
+        )
     return table
 
 

@@ -1,12 +1,12 @@
 """The `isc` command."""
 
 from pooldeck.cli import experiments, finding, reports
-from pooldeck.cli.main import new_app
+from pooldeck.cli.main import add, new_app
 from pooldeck.errors import exit_with_one_line
 
 app = new_app(help="Launch and list .isc experiments on Pooldeck. `pooldeck` has these commands, and more.")
 for command in (experiments.train, experiments.experiments, reports.logs, finding.cancel):
-    app.command()(command)
+    add(app, command)
 
 
 def main() -> None:

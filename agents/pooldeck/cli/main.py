@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -33,6 +34,11 @@ def new_app(help: str | None = None) -> typer.Typer:
     )
 
 
+def add(group: typer.Typer, command: Callable[..., None], name: str | None = None, **settings: bool) -> None:
+    """Its summary is wrapped in the list of commands, where Typer would cut it short."""
+    group.command(name, short_help=(command.__doc__ or "").partition("\n")[0], context_settings=settings)(command)
+
+
 app = new_app()
 
 
@@ -50,9 +56,9 @@ def pooldeck(
 
 
 for command in (server.demo, server.up, access.login, access.config, node.agent, launching.benchmark):
-    app.command()(command)
+    add(app, command)
 # What follows the program's name belongs to the program.
-app.command(context_settings={"allow_interspersed_args": False})(launching.submit)
+add(app, launching.submit, allow_interspersed_args=False)
 for report in (
     *(experiments.train, experiments.experiments),
     *(launching.rerun, finding.runs, reports.show, reports.logs, files.artifacts, files.download, finding.export),
@@ -60,10 +66,10 @@ for report in (
     *(compute.gpus, compute.cordon, compute.drain, compute.uncordon, usage.usage, node.doctor, node.install_torch),
     *(server.backup, server.restore, server.move_to_postgres),
 ):
-    app.command()(report)
+    add(app, report)
 env = new_app("Read, lock, check and build environments.")
 for verb in (environments.inspect, environments.lock, environments.check, environments.build):
-    env.command()(verb)
+    add(env, verb)
 app.add_typer(env, name="env")
 for noun, purpose, verbs in (
     ("pool", "Create, test and change pools.", pools.COMMANDS),
@@ -72,11 +78,11 @@ for noun, purpose, verbs in (
 ):
     group = new_app(purpose)
     for name, verb in verbs.items():
-        group.command(name)(verb)
-    app.add_typer(group, name=noun)
+        add(group, verb, name)
+    app.add_typer(group, name=noun, short_help=purpose)
 # A negative number is no option.
-app.command(context_settings={"ignore_unknown_options": True})(compute.priority)
-app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(server.manage)
+add(app, compute.priority, ignore_unknown_options=True)
+add(app, server.manage, ignore_unknown_options=True, allow_extra_args=True)
 
 
 def main() -> None:

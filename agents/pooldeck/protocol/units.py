@@ -57,3 +57,8 @@ def format_command(words: list[str]) -> str:
     return " ".join(
         f'"{word}"' if re.fullmatch(r"""[^"$`\\!']*'[^"$`\\!]*""", word) else shlex.quote(word) for word in words
     )
+
+
+def format_hours(amount: float | None) -> str:
+    """Or kWh: two decimals, so that a column of them lines up."""
+    return "–" if amount is None else "< 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"

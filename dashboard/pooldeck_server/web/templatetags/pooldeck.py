@@ -51,6 +51,7 @@ STATE_ICONS = {
 
 register.filter("bytes", lambda size: "Unavailable" if size is None else units.format_bytes(size))
 register.filter("counted", units.counted)
+register.filter("hours", units.format_hours)
 register.filter("duration", units.format_duration)
 register.filter("rough", units.rough)
 register.filter("shell_words", units.format_command)
@@ -95,12 +96,6 @@ def number(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or "–"
     return units.format_number(value) if math.isfinite(value) else json.dumps(value)
-
-
-@register.filter
-def hours(amount: float | None) -> str:
-    """Or kWh: two decimals, so that a column of them lines up."""
-    return "–" if amount is None else "< 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"
 
 
 @register.filter
