@@ -100,7 +100,7 @@ def number(value: Any) -> str:
 
 @register.filter
 def money(amount: float | None) -> str:
-    return "–" if amount is None else f"{hours(float(amount))} {settings.CURRENCY}"
+    return "–" if amount is None else f"{units.format_hours(float(amount))} {settings.CURRENCY}"
 
 
 @register.filter
