@@ -99,9 +99,12 @@ class Hardware:
             yield
         finally:
             self._check_ends_at = time.monotonic() + CLEARING_SECONDS
+        await self.driver.readings()
         # The driver has no event for this.
         while gpu_uuid in self.driver.occupants and time.monotonic() < self._check_ends_at:  # noqa: ASYNC110
             await asyncio.sleep(0.2)
+        # What it shows from now on is a task's, or someone else's.
+        self._checked_gpu = ""
 
     def task_variables(self, gpu_uuids: list[str]) -> dict[str, str]:
         if not self._options.simulated_gpus and not set(gpu_uuids) <= {d.info.uuid for d in self.driver.devices}:
