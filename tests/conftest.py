@@ -14,7 +14,7 @@ from tests.support.site import Site
 LEFT_OUT = """\
 scripts/test --services      PostgreSQL, Redis, several servers and the TLS proxy
 scripts/test --engines       real Kubernetes
-scripts/test tests/long      AWS, containers, environments, experiments, trainers, slow faults
+scripts/test tests/long      Metaflow, most pages, AWS, containers, environments, trainers, backups, slow faults
 scripts/test tests/install   clean installs"""
 # From `scripts/test --services`.
 POSTGRES, REDIS = os.environ.get("TEST_DATABASE_URL"), os.environ.get("TEST_REDIS_URL")

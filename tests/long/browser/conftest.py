@@ -1,0 +1,1 @@
+from tests.support.browsing import browser, visit  # noqa: F401
