@@ -46,6 +46,8 @@ def fill(archive: zipfile.ZipFile, manifest: Manifest) -> None:
     latest = dict(name.split(".", 1) for name in sorted(manifest.migrations))
     MigrationExecutor(connection).migrate(list(latest.items()))
     with connection.wrap_database_errors, connection.cursor() as cursor:
+        # Migrations have made some immediate.
+        cursor.execute("SET CONSTRAINTS ALL DEFERRED")
         for table, columns in manifest.columns.items():
             with (
                 archive.open(TABLES + table) as member,
