@@ -20,6 +20,7 @@ from tests.support.site import Site, wait_until
 
 NODES, VIEWERS, TASKS = 200, 100, int(os.environ.get("BENCHMARK_LOAD_TASKS", 20))
 SECONDS = float(os.environ.get("BENCHMARK_LOAD_SECONDS", 600))
+SETTLING_SECONDS = 10
 OVERVIEW_CARDS = 12
 # An open page is fetched again every five minutes, which for a hundred is this often.
 PAGE_PAUSE_SECONDS = 3
@@ -91,6 +92,7 @@ def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
     size, server = f"{len(load.nodes)} agents", psutil.Process(load.site.server.pid)
     viewers = [load.view() for _ in range(viewer_count)]
     wait_until(lambda: all(viewer.has_all for viewer in viewers), 120)
+    time.sleep(SETTLING_SECONDS)
     browser, began, cpu_before = load.site.browser(), time.monotonic(), sum(server.cpu_times()[:2])
     pages_ms: dict[str, list[float]] = {path: [] for path in PAGES}
     halves, memory_mb = [], []
