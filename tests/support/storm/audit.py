@@ -47,7 +47,7 @@ class Audit:
         attempts = [attempt for task in run["tasks"] for attempt in task["attempts"]]
         self.endings[run["state"]] += 1
         has_excuse = any(one["id"] in self._may_drop or one["end_reason"] == "node_lost" for one in attempts)
-        if run["state"] != "completed" and not (has_excuse or "silent" in run["cause"]):
+        if run["state"] != "completed" and not (has_excuse or "was lost" in run["cause"]):
             self.breaches.append(f"run {run['number']} ended for no fault of its node: {run['cause']}")
         for attempt in attempts:
             name, account = attempt["id"], self._work.folder / attempt["id"]
