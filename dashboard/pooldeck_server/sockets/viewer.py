@@ -112,6 +112,10 @@ class ViewerConsumer(Consumer):
         if self._backlog_chars <= BACKLOG_CHARS:
             self._backlog_chars += len(message)
             self._outbox.put_nowait(message)
+        # The close may wait behind a peer that reads nothing. Meanwhile no news is built for it.
+        if self._backlog_chars > BACKLOG_CHARS:
+            for topic in list(self._topics):
+                self._unsubscribe(topic)
 
     async def _deliver(self) -> None:
         while True:
