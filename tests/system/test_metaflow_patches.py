@@ -34,7 +34,7 @@ def test_every_patch_has_a_test():
     ]
     assert {function.name for function in functions if function.decorator_list} == SHOWN_BY.keys()
     tests = {
-        name for path in ROOT.glob("tests/*/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
+        name for path in ROOT.glob("tests/**/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
     }
     assert set(SHOWN_BY.values()) <= tests
 
