@@ -5,7 +5,7 @@ There, building a query costs the ORM several times what running it costs the da
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -139,6 +139,14 @@ def write_many(sql: str, values: Sequence[Sequence[Any]]) -> None:
     if values:
         with connection.cursor() as cursor:
             cursor.executemany(sql, values)
+
+
+def update_many(table: str, columns: Sequence[str], values_by_id: Mapping[int, Sequence[Any]]) -> None:
+    """In one statement: for each of its own, a row would have to wait for the interpreter behind a page."""
+    for ids in batched(list(values_by_id), 100):
+        cases = ", ".join(f"{column} = CASE id {'WHEN %s THEN %s ' * len(ids)}END" for column in columns)
+        values = [value for place in range(len(columns)) for pk in ids for value in (pk, values_by_id[pk][place])]
+        write_many(f"UPDATE {table} SET {cases} WHERE id IN ({','.join(['%s'] * len(ids))})", [[*values, *ids]])
 
 
 def batched(items: Sequence[Item], size: int = 500) -> Iterator[Sequence[Item]]:

@@ -17,7 +17,7 @@ from pooldeck.protocol.batch import Batch, Column, Ended, Started
 from pooldeck.protocol.records import Malformed
 from pooldeck_server.backends import agents
 from pooldeck_server.errors import Refused
-from tests.support.cluster import browser_of
+from tests.support.cluster import browser_of, take_status
 
 WORDS = ["", "GPU-node-1-0", "GPU-node-1-1", "exited", "squarings_per_second", "gpu/0/power_watts", "\0", "x" * 300]
 PLAIN = {
@@ -28,7 +28,7 @@ PLAIN = {
     type(None): st.none(),
 }
 TAKERS = {
-    messages.Status: agents.take_status,
+    messages.Status: take_status,
     messages.Missing: agents.take_missing,
     health.Conditions: agents.take_conditions,
     health.Checked: agents.take_check,

@@ -4,9 +4,10 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from pooldeck.protocol.messages import GpuReading
-from pooldeck_server.backends import liveness
+from pooldeck.protocol.messages import GpuReading, Heard, Status
+from pooldeck_server.backends import agents, liveness
 from pooldeck_server.errors import Refused
+from pooldeck_server.pools.models import Node
 from pooldeck_server.telemetry import sealing
 
 
@@ -15,11 +16,11 @@ def beat(cluster, django_capture_on_commit_callbacks):
     agent = cluster.agent = cluster.add_node(gpus=2)
 
     def committed(busy, watts=None, **status):
-        """Return whether it read anything."""
+        """Return whether it took the long way."""
         gpus = {"GPU-node-1-1": GpuReading(busy, power_watts=watts), "GPU-node-1-0": GpuReading(100 - busy)}
         with CaptureQueriesContext(connection) as queries, django_capture_on_commit_callbacks(execute=True):
             agent.beat(gpus=gpus, **status)
-        return any(query["sql"].startswith("SELECT") for query in queries)
+        return any("pools_gpu" in query["sql"] for query in queries)
 
     return committed
 
@@ -54,3 +55,32 @@ def test_a_silent_node_returns_and_a_removed_one_is_refused(cluster, beat):
     liveness.remove_node(cluster.admin, cluster.agent.node)
     with pytest.raises(Refused, match="was removed"):
         beat(4)
+
+
+def test_a_group_takes_few_statements_keeps_its_order_and_outlives_a_refusal(
+    cluster, django_capture_on_commit_callbacks, django_assert_num_queries
+):
+    first, second, removed = (cluster.add_node(f"node-{number}", gpus=1) for number in (1, 2, 3))
+
+    def beat(agent, busy, **status):
+        gpus = {f"GPU-{agent.node.name}-0": GpuReading(busy)}
+        return agents.Beat(agent.link, Status(cluster.now.timestamp(), gpus=gpus, sent_at=busy, **status), cluster.now)
+
+    with django_capture_on_commit_callbacks(execute=True):
+        agents.take_statuses([beat(agent, 1) for agent in (first, second, removed)])
+    with django_assert_num_queries(4):
+        agents.take_statuses([beat(first, 2), beat(second, 20), beat(removed, 2), beat(first, 3)])
+    liveness.remove_node(cluster.admin, removed.node)
+    group = [
+        beat(first, 4),
+        beat(removed, 4),
+        beat(first, 5, checking="GPU-node-1-0"),
+        beat(second, 30),
+        beat(first, 6),
+    ]
+    answers = agents.take_statuses(group)
+
+    assert isinstance(answers.pop(1), Refused) and answers == [Heard(4), Heard(5), Heard(30), Heard(6)]
+    assert stored(cluster, "gpu/0/utilization_percent") == [1, 2, 3, 4, 5, 6]
+    assert cluster.get("nodes/2/series/", name="gpu/0/utilization_percent", axis="step")["last"] == [1, 20, 30]
+    assert [node.gpu_activity for node in Node.objects.order_by("pk")[:2]] == [{"0": 6}, {"0": 30}]

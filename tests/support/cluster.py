@@ -62,6 +62,12 @@ def columns(series):
     return made
 
 
+def take_status(link, status, now):
+    (answer,) = agents.take_statuses([agents.Beat(link, status, now)])
+    if isinstance(answer, Exception):
+        raise answer
+
+
 class Cluster:
     def __init__(self):
         self.now = self.listening_since = timezone.now()
@@ -142,9 +148,7 @@ class PlayedAgent:
         agents.greet(self.link, hello, Status(self.cluster.now.timestamp(), 5.0, GIB), self.cluster.now)
 
     def beat(self, clock_error_seconds=0, **status):
-        agents.take_status(
-            self.link, Status(self.cluster.now.timestamp() + clock_error_seconds, **status), self.cluster.now
-        )
+        take_status(self.link, Status(self.cluster.now.timestamp() + clock_error_seconds, **status), self.cluster.now)
 
     @property
     def due_checks(self):

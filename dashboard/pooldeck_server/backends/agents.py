@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
+from django.db import transaction
 from django.db.models import F
 
 from pooldeck.protocol.batch import Ended, unwrap
@@ -11,8 +13,8 @@ from pooldeck.protocol.messages import Ack, Heard, Hello, Missing, Status, Wante
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live
 from pooldeck_server.backends import assignments
-from pooldeck_server.backends.heartbeats import Heartbeats
-from pooldeck_server.database import quick_filter, quick_save
+from pooldeck_server.backends.heartbeats import Heartbeats, UsualHeartbeats
+from pooldeck_server.database import OUTAGES, quick_filter, quick_save
 from pooldeck_server.errors import Refused
 from pooldeck_server.health import reports as health
 from pooldeck_server.health.selectors import checks
@@ -45,6 +47,14 @@ class Link:
     heartbeats: Heartbeats = field(default_factory=Heartbeats)
 
 
+class Beat(NamedTuple):
+    link: Link
+    status: Status
+    now: datetime
+    # It takes effect with the status that follows it, so that no task is placed before outside use is known.
+    hello: Hello | None = None
+
+
 def _node(link: Link) -> Node:
     (node,) = quick_filter(Node, id=link.node_id)
     if node.removed_at or node.credential_digest != link.credential_digest:
@@ -55,7 +65,6 @@ def _node(link: Link) -> Node:
 
 
 def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
-    """With the status that follows the hello, so that no task is placed before outside use is known."""
     node = _node(link)
     if not inventory.is_known(node, hello):
         former = (node.driver, node.gpu_error)
@@ -71,10 +80,33 @@ def greet(link: Link, hello: Hello, status: Status, now: datetime) -> Greeted:
     return Greeted(Heard(status.sent_at))
 
 
-def take_status(link: Link, status: Status, now: datetime) -> Heard:
-    if not link.heartbeats.take_usual(link.connection, status, now):
-        link.heartbeats.take(_node(link), status, now)
-    return Heard(status.sent_at)
+def take_statuses(beats: list[Beat]) -> list[Heard | Greeted | Exception]:
+    """In order, with a few statements for all the usual ones. Any other may fail alone."""
+    usual = UsualHeartbeats([beat.link.node_id for beat in beats])
+    answers: list[Heard | Greeted | Exception] = []
+    for beat in beats:
+        link, status, now, hello = beat
+        if not hello and usual.add(link.heartbeats, link.connection, status, now):
+            answers.append(Heard(status.sent_at))
+        else:
+            usual.leave_out(link.node_id)
+            answers.append(_take_unusual(beat))
+    usual.store()
+    return answers
+
+
+def _take_unusual(beat: Beat) -> Heard | Greeted | Exception:
+    link, status, now, hello = beat
+    try:
+        with transaction.atomic():
+            if hello:
+                return greet(link, hello, status, now)
+            link.heartbeats.take(_node(link), status, now)
+            return Heard(status.sent_at)
+    except OUTAGES:
+        raise
+    except Exception as error:
+        return error
 
 
 def take_conditions(link: Link, conditions: Conditions, now: datetime) -> None:

@@ -1,4 +1,4 @@
-"""An agent's status, each second. Nearly all differ from the last only in their readings, and then nothing is read."""
+"""An agent's status, each second. Nearly all differ from the last only in their readings, and take a short way."""
 
 import json
 from datetime import datetime
@@ -10,17 +10,13 @@ from pooldeck.protocol import limits
 from pooldeck.protocol.messages import Status
 from pooldeck_server import live
 from pooldeck_server.backends import liveness
-from pooldeck_server.database import quick_save, rows, write_many
+from pooldeck_server.database import quick_save, rows, rows_among, update_many, write_many
 from pooldeck_server.pools.models import Node
 from pooldeck_server.telemetry import node_readings
 
 _REAL_GPUS = 'SELECT id, uuid, "index", occupied_by FROM pools_gpu WHERE node_id = %s AND present AND NOT simulated'
 _OCCUPY = "UPDATE pools_gpu SET occupied_by = %s WHERE id = %s"
-# It finds nothing once the node was removed, fell silent or has another socket.
-_HEAR = """
-    UPDATE pools_node SET last_seen_at = %s, clock_skew_seconds = %s, gpu_activity = %s
-    WHERE id = %s AND connection = %s AND credential_digest = %s AND NOT silent
-"""
+_HEARD = "SELECT id, connection, credential_digest FROM pools_node WHERE NOT silent AND id IN ({})"
 
 
 class _Last(NamedTuple):
@@ -35,11 +31,11 @@ class Heartbeats:
     """Those of one socket. Call on the writer."""
 
     def __init__(self) -> None:
-        self._last: _Last | None = None
+        self.last: _Last | None = None
         self._newest: _Last | None = None
 
     def take(self, node: Node, status: Status, now: datetime) -> None:
-        self._last = self._newest = None
+        self.last = self._newest = None
         if node.checking != status.checking[:100]:
             live.changed(live.POOLS)
         host = {"cpu_percent": status.cpu_percent, "memory_used_bytes": status.memory_used_bytes}
@@ -59,24 +55,42 @@ class Heartbeats:
         transaction.on_commit(self._remember)
 
     def _remember(self) -> None:
-        self._last = self._newest
+        self.last = self._newest
 
-    def take_usual(self, socket: str, status: Status, now: datetime) -> bool:
-        """False if it needs `take`."""
-        last = self._last
-        if last is None or last.layout.is_due or not status.gpus.keys() >= last.indexes.keys():
+
+class UsualHeartbeats:
+    """Those of several nodes, which are stored together."""
+
+    def __init__(self, node_ids: list[int]) -> None:
+        self._sockets = {pk: tuple(socket) for pk, *socket in rows_among(_HEARD, among=node_ids)}
+        self._news: dict[int, tuple] = {}
+        self._readings = node_readings.MoreReadings()
+
+    def add(self, heartbeats: Heartbeats, socket: str, status: Status, now: datetime) -> bool:
+        """False if it needs `Heartbeats.take`, as when its node was removed, fell silent or has another socket."""
+        last = heartbeats.last
+        if last is None or self._sockets.get(last.node.pk) != (socket, last.node.credential_digest):
+            return False
+        if last.layout.is_due or not status.gpus.keys() >= last.indexes.keys():
             return False
         outline, values = _split(status, last.indexes)
         if outline != last.outline:
             return False
-        activity = json.dumps(_activity(status, last.indexes))
-        news = (connection.ops.adapt_datetimefield_value(now), _skew_seconds(status, now), activity)
-        with connection.cursor() as cursor:
-            cursor.execute(_HEAR, (*news, last.node.pk, socket, last.node.credential_digest))
-            if not cursor.rowcount:
-                return False
-        node_readings.store_more(last.layout, values, now)
+        seen_at, activity = connection.ops.adapt_datetimefield_value(now), json.dumps(_activity(status, last.indexes))
+        self._news[last.node.pk] = (seen_at, _skew_seconds(status, now), activity)
+        self._readings.add(last.layout, values, now)
         return True
+
+    def leave_out(self, node_id: int) -> None:
+        """Before something else reads or changes that node."""
+        self._sockets.pop(node_id, None)
+        if node_id in self._news:
+            self.store()
+
+    def store(self) -> None:
+        update_many("pools_node", ("last_seen_at", "clock_skew_seconds", "gpu_activity"), self._news)
+        self._news.clear()
+        self._readings.store()
 
 
 def _split(status: Status, indexes: dict[str, int]) -> tuple[tuple, list[float]]:

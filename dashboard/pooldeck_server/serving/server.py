@@ -97,6 +97,7 @@ def _uvicorn_config() -> uvicorn.Config:
     return uvicorn.Config(
         build_application(),
         lifespan="on",
+        loop="uvloop",
         log_config=None,
         # A sign-in link carries its token in the URL.
         access_log=False,

@@ -1,9 +1,10 @@
-"""An agent's socket. Messages go to the writer in order, and are answered in order after their commit."""
+"""An agent's socket. Each message is answered after its commit. Only a status overtakes others, to keep leases."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -42,46 +43,47 @@ class AgentConsumer(Consumer):
         self._hello: messages.Hello | None = None
         self._closing = False
         self._unanswered: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
+        self._unheard: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
         self._greeted, self._wants_changed = asyncio.Event(), asyncio.Event()
         await self.accept()
         for topic in (live.agent_topic(node.pk), live.GAP):
             self.listen(topic, lambda _: self._wants_changed.set())
-        self.in_background(self._answer())
-        self.in_background(self._send_wants(self.link))
+        for work in (self._answer(self._unanswered), self._answer(self._unheard), self._send_wants(self.link)):
+            self.in_background(work)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        if self.link and not self._closing and (work := self._work_for(self.link, text_data, bytes_data)):
-            await self._unanswered.put(writer.submit(work, may_wait=text_data is not None))
+        if self._closing or not self.link:
+            return
+        if text_data is None:
+            await self._submit(partial(agents.take_batch, self.link, bytes_data or b"", timezone.now()))
+        else:
+            await self._take_text(self.link, text_data, timezone.now())
 
     async def disconnect(self, code: int) -> None:
         if self.link:
             writer.submit(partial(agents.part, self.link))
 
-    def _work_for(self, link: agents.Link, text: str | None, batch: bytes | None) -> Callable[[], Any] | None:
-        now = timezone.now()
-        if text is None:
-            return partial(agents.take_batch, link, batch or b"", now)
+    async def _submit(self, work: Callable[[], Any]) -> None:
+        await self._unanswered.put(writer.submit(work))
+
+    async def _take_text(self, link: agents.Link, text: str, now: datetime) -> None:
         try:
             message = messages.loads(text if len(text) <= TEXT_MESSAGE_CHARS else "")
         except Malformed:
-            return partial(agents.count_unreadable, link)
+            await self._submit(partial(agents.count_unreadable, link))
+            return
         if isinstance(message, messages.Hello):
             self._hello = message
-        elif take := _TAKERS.get(type(message)):
-            return partial(take, link, message, now)
         elif isinstance(message, messages.Status):
-            hello, self._hello = self._hello, None
-            return (
-                partial(agents.greet, link, hello, message, now)
-                if hello
-                else partial(agents.take_status, link, message, now)
-            )
-        return None
+            beat, self._hello = agents.Beat(link, message, now, self._hello), None
+            await self._unheard.put(writer.submit_ahead(agents.take_statuses, beat, may_wait=not beat.hello))
+        elif take := _TAKERS.get(type(message)):
+            await self._submit(partial(take, link, message, now))
 
-    async def _answer(self) -> None:
+    async def _answer(self, pending: asyncio.Queue[Future[Any]]) -> None:
         try:
             while True:
-                result = await asyncio.wrap_future(await self._unanswered.get())
+                result = await asyncio.wrap_future(await pending.get())
                 if isinstance(result, messages.Ack | messages.Heard):
                     await self.send(messages.dumps(result))
                 elif isinstance(result, agents.Greeted):
@@ -95,7 +97,7 @@ class AgentConsumer(Consumer):
             # Frees a `receive` that is waiting for room.
             self._closing = True
             with contextlib.suppress(asyncio.QueueEmpty):
-                self._unanswered.get_nowait()
+                pending.get_nowait()
 
     async def _send_wants(self, link: agents.Link) -> None:
         await self._greeted.wait()

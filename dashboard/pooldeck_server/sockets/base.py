@@ -8,8 +8,9 @@ from channels.db import database_sync_to_async
 from channels.exceptions import StopConsumer
 from channels.generic.websocket import AsyncWebsocketConsumer
 
-from pooldeck_server import live, metrics, writer
+from pooldeck_server import metrics, writer
 from pooldeck_server.database import OUTAGES, log_failure
+from pooldeck_server.sockets import fan_out
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Consumer(AsyncWebsocketConsumer):
         super().__init__()
         self._closed = self._accepted = False
         self._tasks: list[asyncio.Task[None]] = []
-        self._listeners: dict[str, live.Listener] = {}
+        self._listeners: dict[str, Callable[[], None]] = {}
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         # Channels' own loop makes a task and hops to a thread for every message, for a layer that we do not use.
@@ -99,15 +100,9 @@ class Consumer(AsyncWebsocketConsumer):
 
     def listen(self, topic: str, handler: Callable[[str], None]) -> None:
         """The handler runs on the event loop."""
-        loop = asyncio.get_running_loop()
-
-        def listener(message: str) -> None:
-            loop.call_soon_threadsafe(handler, message)
-
         self.stop_listening(topic)
-        self._listeners[topic] = listener
-        live.subscribe(topic, listener)
+        self._listeners[topic] = fan_out.follow(topic, handler)
 
     def stop_listening(self, topic: str) -> None:
-        if topic in self._listeners:
-            live.unsubscribe(topic, self._listeners.pop(topic))
+        if stop := self._listeners.pop(topic, None):
+            stop()

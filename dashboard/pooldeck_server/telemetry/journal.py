@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pooldeck.protocol.batch import Column
-from pooldeck_server.database import rows, write_many
+from pooldeck_server.database import batched, rows, write_many
 from pooldeck_server.telemetry.samples import Samples
 
 ROW = np.dtype([("series", "<i8"), ("step", "<i8"), ("time_ms", "<i8"), ("value", "<f8")])
@@ -27,8 +27,11 @@ def as_samples(points: Points) -> Samples:
     return Samples.of_points(points["step"], points["time_ms"], points["value"])
 
 
-def append(stream_id: int, points: Points) -> None:
-    write_many("INSERT INTO telemetry_journalentry (stream_id, body) VALUES (%s, %s)", [(stream_id, points.tobytes())])
+def append(*entries: tuple[int, Points]) -> None:
+    """Each is a stream's id and its points."""
+    for some in batched(entries):
+        sql = f"INSERT INTO telemetry_journalentry (stream_id, body) VALUES {', '.join(['(%s, %s)'] * len(some))}"
+        write_many(sql, [[value for stream_id, points in some for value in (stream_id, points.tobytes())]])
 
 
 def read(stream_id: int, series_ids: Sequence[int] | None = None) -> Points:

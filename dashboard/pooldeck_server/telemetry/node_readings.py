@@ -9,12 +9,10 @@ import numpy as np
 
 from pooldeck.protocol.batch import Batch, Column
 from pooldeck_server import live
-from pooldeck_server.database import write_many
+from pooldeck_server.database import update_many
 from pooldeck_server.pools.models import Node
 from pooldeck_server.telemetry import feeds, ingest, journal, points, sealing
 from pooldeck_server.telemetry.models import Kind, Stream
-
-_ADVANCE = "UPDATE telemetry_stream SET stored_seq = %s, unsealed_batches = %s, unsealed_points = %s WHERE id = %s"
 
 
 @dataclass(frozen=True)
@@ -44,15 +42,28 @@ def store(node: Node, readings: dict[str, float], now: datetime) -> Layout | Non
     return Layout(stream, list(readings), row)
 
 
-def store_more(layout: Layout, values: Sequence[float], now: datetime) -> None:
-    stream, row = layout.stream, layout.row
-    row["step"], row["time_ms"] = place = _next_place(stream, now)
-    row["value"] = values
-    journal.append(stream.pk, row)
-    stream.unsealed_batches += 1
-    stream.unsealed_points += len(row)
-    write_many(_ADVANCE, [(stream.stored_seq, stream.unsealed_batches, stream.unsealed_points, stream.pk)])
-    feeds.publish_readings(stream, lambda: _as_batch(layout.names, values, *place))
+class MoreReadings:
+    """Of several nodes, each in the layout of its last ones."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[int, journal.Points]] = []
+        self._counts: dict[int, tuple[int, int, int]] = {}
+
+    def add(self, layout: Layout, values: Sequence[float], now: datetime) -> None:
+        stream, row = layout.stream, layout.row.copy()
+        row["step"], row["time_ms"] = place = _next_place(stream, now)
+        row["value"] = values
+        stream.unsealed_batches += 1
+        stream.unsealed_points += len(row)
+        self._entries.append((stream.pk, row))
+        self._counts[stream.pk] = (stream.stored_seq, stream.unsealed_batches, stream.unsealed_points)
+        feeds.publish_readings(stream, lambda: _as_batch(layout.names, values, *place))
+
+    def store(self) -> None:
+        journal.append(*self._entries)
+        update_many("telemetry_stream", ("stored_seq", "unsealed_batches", "unsealed_points"), self._counts)
+        self._entries.clear()
+        self._counts.clear()
 
 
 def _next_place(stream: Stream, now: datetime) -> tuple[int, int]:

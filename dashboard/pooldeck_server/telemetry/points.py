@@ -65,7 +65,7 @@ def append(stream: Stream, batch: Batch, now: datetime) -> bool:
     if not metric_ids and not reading_ids:
         return False
     points = journal.of_columns(metric_ids + reading_ids, [*batch.metrics.values(), *batch.readings.values()])
-    journal.append(stream.pk, points)
+    journal.append((stream.pk, points))
     if metric_ids:
         count = sum(len(column.values) for column in batch.metrics.values())
         _summarise(stream, batch.metrics, points[:count], now)
