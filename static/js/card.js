@@ -3,8 +3,11 @@
 import { plain } from "./ansi.js";
 import { duration, formats, setText } from "./format.js";
 import { LiveElement } from "./socket.js";
+import { drawSpark } from "./spark.js";
 
 const KEPT_POINTS = 300;
+// A gauge shows a minute.
+const KEPT_READINGS = 75;
 // Readings come every second.
 const STALE_SECONDS = 5;
 
@@ -46,11 +49,13 @@ class LiveCard extends LiveElement {
     }
     for (const [key, points] of Object.entries(series)) {
       const known = this.#series.get(key) ?? { time: [], value: [] };
+      const isReading = key.startsWith("reading:");
+      const kept = isReading ? KEPT_READINGS : KEPT_POINTS;
       this.#series.set(key, {
-        time: known.time.concat(points.time).slice(-KEPT_POINTS),
-        value: known.value.concat(points.value.map(Number)).slice(-KEPT_POINTS),
+        time: known.time.concat(points.time).slice(-kept),
+        value: known.value.concat(points.value.map(Number)).slice(-kept),
       });
-      if (key.startsWith("reading:")) this.#newestReading = Math.max(this.#newestReading, points.time.at(-1));
+      if (isReading) this.#newestReading = Math.max(this.#newestReading, points.time.at(-1));
     }
     const ageSeconds = type === "snapshot" && this.#newestReading ? Math.max(0, now - this.#newestReading) : 0;
     this.#heardAt = performance.now() - 1000 * ageSeconds;
@@ -85,10 +90,10 @@ class LiveCard extends LiveElement {
   }
 
   draw() {
-    for (const figure of this.querySelectorAll("[data-figure]")) setText(figure, this.#figure(figure.dataset));
+    for (const figure of this.querySelectorAll("[data-figure]")) setText(figure, this.#figure(figure));
     const isGrowing = this.#expectsData();
     for (const spark of inSight.has(this) ? this.querySelectorAll("[data-spark]") : []) {
-      spark.innerHTML = sparkPaths(this.#series.get(spark.dataset.spark), spark.dataset, isGrowing);
+      drawSpark(spark, this.#seriesOf(spark, spark.dataset.spark), isGrowing);
     }
     for (const bar of this.querySelectorAll("[data-progress]")) {
       bar.value = this.#series.get(bar.dataset.progress)?.value.findLast(Number.isFinite) ?? 0;
@@ -97,34 +102,22 @@ class LiveCard extends LiveElement {
     this.showStaleness();
   }
 
-  /** A reading that is absent while others arrive is unavailable, which is not the same as 0. */
-  #figure({ figure: key, format }) {
-    const points = this.#series.get(key);
-    const hasLapsed = !points || this.#newestReading - points.time.at(-1) > STALE_SECONDS;
-    if (key.startsWith("reading:gpu/") && this.#newestReading && hasLapsed) return "Unavailable";
-    return points ? formats[format](points.value.at(-1)) : "–";
+  /** A gauge may stand for several GPUs. */
+  #seriesOf(element, key) {
+    const others = element.parentElement.dataset.others?.split(" ") ?? [];
+    return [key, ...others].map((one) => this.#series.get(one)).filter(Boolean);
   }
-}
 
-function sparkPaths(points, { top, fromZero, window: windowSeconds }, isGrowing) {
-  if (!points) return "";
-  // Without a window, points are evenly spaced: a quick loop logs many in one millisecond.
-  if (!windowSeconds) points = { ...points, time: [...points.time.keys()] };
-  const end = points.time.at(-1);
-  const start = Math.max(points.time[0], windowSeconds ? end - windowSeconds : -Infinity);
-  // Until the window has filled, the line grows from the left.
-  const span = Math.max(end - start, isGrowing ? Math.min(Number(windowSeconds ?? 0), 60) : 0, 1e-3);
-  const shown = points.time
-    .map((time, index) => [time, points.value[index]])
-    .filter(([time, value]) => time >= start && Number.isFinite(value));
-  if (!shown.length) return "";
-  const values = shown.map(([, value]) => value);
-  const low = Math.min(...values, ...(fromZero === undefined ? [] : [0]));
-  const high = Math.max(...values, top ? Number(top) : low + (Math.max(...values) - low) * 1.15);
-  const x = (time) => (100 * (time - start) / span).toFixed(2);
-  const y = (value) => (96 - 92 * ((value - low) / (high - low) || 0)).toFixed(1);
-  const line = `M${shown.map(([time, value]) => `${x(time)} ${y(value)}`).join("L")}h0`;
-  return `<path class="area" d="${line}V100H${x(shown[0][0])}Z"/><path class="line" d="${line}"/>`;
+  /** A reading that is absent while others arrive is unavailable, which is not the same as 0. */
+  #figure(element) {
+    const { figure: key, format } = element.dataset;
+    let found = this.#seriesOf(element, key);
+    if (key.startsWith("reading:gpu/") && this.#newestReading) {
+      found = found.filter((points) => this.#newestReading - points.time.at(-1) <= STALE_SECONDS);
+      if (!found.length) return "Unavailable";
+    }
+    return found.length ? formats[format](found.reduce((sum, points) => sum + points.value.at(-1), 0) / found.length) : "–";
+  }
 }
 
 customElements.define("live-card", LiveCard);

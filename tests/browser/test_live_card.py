@@ -59,6 +59,17 @@ def test_gpu_readings_move_and_a_missing_one_says_unavailable(site, visit):
     expect(pages[1].locator(".card-facts")).to_contain_text("Throttling heat")
 
 
+def test_among_others_a_card_has_one_row_for_its_gpus_and_alone_a_row_for_each(site, visit):
+    cards = [card(0, utilization=90, power_mw=None), card(1, utilization=60), card(2, utilization=0)]
+    site.start_agent(**FakeDriver(site.folder, cards).env)
+    site.wait_for_line(run := site.submit(SLEEP, gpus=3), "ready")
+    page = visit(site, "/")
+    expect(page.locator(".gauge")).to_have_text(["3 GPUs 50%", "Memory 0 B", "Power 21 W", "Temp 34 °C"])
+    assert [path.get_attribute("d").count("M") for path in page.locator(".gauge .line").all()] == [3, 3, 2, 3]
+    alone = visit(site, f"/runs/{run}/").locator(".gauge:first-child")
+    expect(alone).to_have_text(["GPU 0 90%", "GPU 1 60%", "GPU 2 0%"])
+
+
 def test_stale_data_says_so_and_the_page_recovers_by_itself(site, visit):
     agent = site.start_agent()
     run = site.submit("import itertools, time\nfor n in itertools.count(): print('tick', n); time.sleep(0.1)")

@@ -83,11 +83,12 @@ class Pool(models.Model):
     def is_engine(self) -> bool:
         return self.backend in self.ENGINES
 
-    @property
+    @cached_property
     def node_states(self) -> list[bool]:
-        """Whether each is online. For a pool from `selectors.pools`."""
+        """Whether each is online."""
         machines = [machine["is_ready"] for machine in self.report.get("machines", ())]
-        return machines + [node.is_online for node in self.nodes.all()]
+        nodes = Node.objects.filter(pool=self, removed_at=None).values_list(Node.ONLINE, flat=True)
+        return machines + list(map(bool, nodes))
 
     @property
     def has_gpus(self) -> bool:
@@ -189,6 +190,8 @@ class Node(models.Model):
     NOTABLE_SKEW_SECONDS = 5
     REASON_CHARS = 500
     SCALING_IN = "The pool is shrinking."
+    # As `is_online`.
+    ONLINE = models.Q(silent=False) & ~models.Q(connection="")
 
     class Cordon(models.TextChoices):
         # It takes no new jobs.

@@ -1,6 +1,6 @@
 """Every signed-in user sees every pool and node; what runs on them is the projects' own."""
 
-from django.db.models import Exists, OuterRef, Prefetch, QuerySet
+from django.db.models import Exists, OuterRef, Prefetch, Q, QuerySet
 
 from pooldeck_server.accounts import secrets
 from pooldeck_server.errors import NotFound
@@ -16,10 +16,24 @@ def nodes() -> QuerySet[Node]:
     return current.select_related("pool", "shape").prefetch_related(_with_gpus()).order_by("pool__name", "name")
 
 
+def bare_pools() -> QuerySet[Pool]:
+    """Without their nodes, which may have thousands of GPUs."""
+    return Pool.objects.prefetch_related("shapes", "prices", "submitters", "quotas__project").order_by("name")
+
+
 def pools() -> QuerySet[Pool]:
-    return Pool.objects.prefetch_related(
-        "shapes", "prices", "submitters", "quotas__project", Prefetch("nodes", nodes())
-    ).order_by("name")
+    """Each one's `nodes` are those that are not removed."""
+    return bare_pools().prefetch_related(Prefetch("nodes", nodes()))
+
+
+def nodes_with_gpus() -> QuerySet[Node]:
+    return nodes().filter(Exists(Gpu.objects.filter(node=OuterRef("pk"), present=True)))
+
+
+def troubled_nodes() -> QuerySet[Node]:
+    skew = Node.NOTABLE_SKEW_SECONDS
+    is_troubled = Q(silent=True) | ~Q(gpu_error="") | ~Q(clock_skew_seconds__range=(-skew, skew))
+    return nodes().filter(is_troubled).prefetch_related(None)
 
 
 def with_real_gpus(queryset: QuerySet[Pool], wanted: bool) -> QuerySet[Pool]:
@@ -28,7 +42,15 @@ def with_real_gpus(queryset: QuerySet[Pool], wanted: bool) -> QuerySet[Pool]:
 
 
 def pool_named(name: str) -> Pool:
-    pool = pools().filter(name=name.strip().lower()).first()
+    return _named(pools(), name)
+
+
+def bare_pool_named(name: str) -> Pool:
+    return _named(bare_pools(), name)
+
+
+def _named(among: QuerySet[Pool], name: str) -> Pool:
+    pool = among.filter(name=name.strip().lower()).first()
     if pool is None:
         known = ", ".join(Pool.objects.order_by("name").values_list("name", flat=True)[:10])
         hint = f"The pools are: {known}." if known else "An admin makes one with `pooldeck agent --pool NAME`."

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from django.db.models import Sum
+from django.db.models import Count, Q, QuerySet, Sum
 
 from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.runs.models import Attempt
@@ -56,9 +56,6 @@ class Capacity:
     def blocked_gpus(self) -> int:
         return self.total.gpus - self.used.gpus - self.free.gpus
 
-    def __add__(self, other: "Capacity") -> "Capacity":
-        return Capacity(self.total + other.total, self.used + other.used, self.free + other.free)
-
 
 @dataclass(frozen=True)
 class NodeUse:
@@ -108,8 +105,24 @@ def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:
     return [NodeUse(node, by_node[node.pk], holders) for node in nodes]
 
 
-def summed(uses: Iterable[NodeUse]) -> Capacity:
-    return sum((use.capacity for use in uses), Capacity())
+def summed(nodes: QuerySet[Node]) -> Capacity:
+    """The sum of their `NodeUse.capacity`, without a row for each GPU."""
+    online = nodes.filter(Node.ONLINE)
+    booked = Q(pk__in=Attempt.gpus.through.objects.filter(attempt__ended_at=None).values("gpu"))
+    usable = Q(occupied_by="", cordon="", node__cordon="", node__gpu_error="")
+    gpus = Gpu.objects.filter(present=True, node__in=online).aggregate(
+        total=Count("pk"), used=Count("pk", filter=booked), free=Count("pk", filter=usable & ~booked)
+    )
+    held = open_attempts().filter(node__in=online).values_list("node").annotate(Sum("millicpus"), Sum("memory_bytes"))
+    reserved = {node: amounts for node, *amounts in held}
+    total, used, free = (Amount(gpus[part]) for part in ("total", "used", "free"))
+    for pk, cpus, memory_bytes, cordon in online.values_list("pk", "cpus", "memory_bytes", "cordon"):
+        used_millicpus, used_bytes = reserved.get(pk, (0, 0))
+        total += Amount(0, cpus * 1000, memory_bytes)
+        used += Amount(0, used_millicpus, used_bytes)
+        if not cordon:
+            free += Amount(0, max(0, cpus * 1000 - used_millicpus), max(0, memory_bytes - used_bytes))
+    return Capacity(total, used, free)
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class EngineCapacity:
 
 def of_pool(pool: Pool) -> Capacity | EngineCapacity:
     if not pool.is_engine:
-        return summed(of_nodes(pool.nodes.all()))
+        return summed(Node.objects.filter(pool=pool))
     held = open_attempts().filter(node=None, task__job__pool=pool).exclude(runner_digest="")
     used = held.aggregate(
         **{f"all_{name}": Sum(name, default=0) for name in ("gpu_count", "millicpus", "memory_bytes")}

@@ -19,6 +19,8 @@ from pooldeck_server.telemetry.samples import json_number
 
 VIEWS = ("card", "points")
 CARD_POINTS = 300
+# A gauge shows a minute.
+CARD_READINGS = 75
 CARD_LINE_CHARS = 400
 TASK_CARD_READINGS = ("cpu_percent", "memory_used_bytes", "utilization_percent", "power_watts", "temperature_celsius")
 # A larger delta is cut or left out; the page then reads what it lacks.
@@ -35,7 +37,8 @@ def snapshot(view: str, stream: Stream | None) -> Content:
         return {"cursor": stream.stored_seq if stream else 0}
     metrics = stream.series.filter(kind=Kind.METRIC, name__in=list(dict(stream.card_metrics)))
     readings = [series for series in stream.series.filter(kind=Kind.READING) if _is_on_card(stream, series.name)]
-    found = sources.recent(stream, [*metrics, *readings], CARD_POINTS)
+    counts = dict.fromkeys(metrics, CARD_POINTS) | dict.fromkeys(readings, CARD_READINGS)
+    found = sources.recent(stream, counts)
     columns = {key: Column(one.step.tolist(), one.time_ms.tolist(), one.last.tolist()) for key, one in found.items()}
     return _card_content(stream, columns)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -122,13 +122,13 @@ _WITH_CHUNKS = """
 """
 
 
-def recent(stream: Stream, wanted: Sequence[Series], count: int) -> dict[tuple[str, str], Samples]:
-    """The newest points of some series, by kind and name. Call inside `consistent_read`."""
+def recent(stream: Stream, wanted: Mapping[Series, int]) -> dict[tuple[str, str], Samples]:
+    """So many of each series' newest points, by kind and name. Call inside `consistent_read`."""
     ids = [series.pk for series in wanted]
     unsealed = journal.by_series(journal.read(stream.pk, ids)) if stream.unsealed_batches else {}
     sealed = {pk for (pk,) in rows_among(_WITH_CHUNKS, among=ids)}
     found = {}
-    for series in wanted:
+    for series, count in wanted.items():
         samples = journal.as_samples(unsealed.get(series.pk, np.empty(0, journal.ROW))[-count:])
         if len(samples) < count and series.pk in sealed:
             newest = rows("SELECT data FROM telemetry_chunk WHERE series_id = %s ORDER BY id DESC LIMIT 2", series.pk)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.findings.models import Finding
@@ -25,6 +26,8 @@ class Gauge:
     top: float | None = None
     # Known once a benchmark has finished: the whole run's figure, which replaces the last batch's.
     final: float | None = None
+    # The keys of further series that it stands for.
+    others: Sequence[str] = ()
 
     @property
     def key(self) -> str:
@@ -42,6 +45,8 @@ GPU_READINGS = {
     "tensor_percent": ("Tensor", "percent"),
     "bandwidth_percent": ("Bandwidth", "percent"),
 }
+# With more GPUs, a card among others has one row for all of them.
+BRIEF_GPU_ROWS = 2
 DEEPER_READINGS = ("sm_percent", "tensor_percent", "bandwidth_percent")
 _CHART_WORDS = {
     "GPU": "utilisation",
@@ -59,15 +64,13 @@ def host_gauges(cpu_top: float | None = None, memory_top: float | None = None) -
 
 
 def gpu_gauges(gpu: Gpu) -> list[Gauge]:
-    tops = {
-        "memory_used_bytes": gpu.memory_bytes,
-        "power_watts": gpu.power_limit_watts,
-        "temperature_celsius": 100,
-    }
-    return [
-        Gauge(Kind.READING, f"gpu/{gpu.index}/{name}", label, unit, 100 if unit == "percent" else tops.get(name))
-        for name, (label, unit) in GPU_READINGS.items()
-    ]
+    return [_gpu_gauge(gpu, name) for name in GPU_READINGS]
+
+
+def _gpu_gauge(gpu: Gpu, name: str) -> Gauge:
+    label, unit = GPU_READINGS[name]
+    tops = {"percent": 100, "bytes": gpu.memory_bytes, "watts": gpu.power_limit_watts, "celsius": 100}
+    return Gauge(Kind.READING, f"gpu/{gpu.index}/{name}", label, unit, tops.get(unit))
 
 
 def reading_charts(gpus: Iterable[Gpu], recorded: Container[str]) -> list[Gauge]:
@@ -88,6 +91,8 @@ class Card:
     step_task: StepTask | None = None
     step_cards: Sequence[StepCard] = ()
     findings: Sequence[Finding] = ()
+    # One of many on its page.
+    is_brief: bool = False
 
     @property
     def is_benchmark(self) -> bool:
@@ -111,7 +116,7 @@ class Card:
         )
         return is_told and not task.is_final
 
-    @property
+    @cached_property
     def gpus(self) -> list[Gpu]:
         return self.attempt.own_gpus if self.attempt else []
 
@@ -127,7 +132,7 @@ class Card:
         gpus = [gpu for gpu in self.gpus if not gpu.simulated]
         return "" if not gpus else gpus[0].model if len(gpus) == 1 else f"{len(gpus)} × {gpus[0].model}"
 
-    @property
+    @cached_property
     def figures(self) -> list[Gauge]:
         shown = getattr(getattr(self.attempt, "stream", None), "card_metrics", [])
         if not self.is_benchmark:
@@ -143,16 +148,29 @@ class Card:
         if self.attempt is None or (self.task.is_final and (self.attempt.duration_seconds or 0) < 1):
             return []
         if self.step_task and not self.task.job_id:
-            is_brief = self.task.is_final and (self.attempt.duration_seconds or 0) < 2.5
+            is_unread = self.task.is_final and (self.attempt.duration_seconds or 0) < 2.5
             # Nobody watches an attempt that has no host.
-            if is_brief or not self.attempt.host:
+            if is_unread or not self.attempt.host:
                 return []
-        real = [(gpu, gpu_gauges(gpu)) for gpu in self.gpus if not gpu.simulated]
-        rows = [[replace(gauges[0], label=str(gpu)), *gauges[1:4]] for gpu, gauges in real]
-        return rows or [host_gauges()]
+        real = [gpu for gpu in self.gpus if not gpu.simulated]
+        if self.is_brief and len(real) > BRIEF_GPU_ROWS:
+            return [_card_gauges(real, f"{len(real)} GPUs")]
+        return [_card_gauges([gpu], str(gpu)) for gpu in real] or [host_gauges()]
 
 
-def cards(caller: Caller, tasks: Iterable[Task], attempt_index: int | None = None) -> list[Card]:
+def _card_gauges(gpus: Sequence[Gpu], label: str) -> list[Gauge]:
+    """Several GPUs share a row: a line for each, and their mean as the figure."""
+    row = []
+    for name in list(GPU_READINGS)[:4]:
+        first, *others = gauges = [_gpu_gauge(gpu, name) for gpu in gpus]
+        top = max((gauge.top for gauge in gauges if gauge.top), default=None)
+        row.append(replace(first, label=first.label if row else label, top=top, others=[one.key for one in others]))
+    return row
+
+
+def cards(
+    caller: Caller, tasks: Iterable[Task], attempt_index: int | None = None, is_brief: bool = False
+) -> list[Card]:
     tasks = list(tasks)
     step_tasks = StepTask.objects.in_bulk([task.pk for task in tasks if task.run.kind == Run.Kind.METAFLOW])
     shown = step_cards.of_tasks(step_tasks.values(), attempt_index) if step_tasks else {}
@@ -167,6 +185,7 @@ def cards(caller: Caller, tasks: Iterable[Task], attempt_index: int | None = Non
             step_tasks.get(task.pk),
             shown.get(task.pk, ()),
             findings[task.latest_attempt_id or 0],
+            is_brief,
         )
         for task in tasks
     ]

@@ -27,12 +27,16 @@ EVENTS = 30
 RANKED_GPUS = 32
 MACHINES = 200
 NODES = 50
+# Of a pool among others, and on its own page.
+FEW_POOL_NODES, POOL_NODES = 8, 32
 NODE_RANGES = {"15m": 900, "6h": 6 * 3600, "7d": 7 * 86400, "90d": 90 * 86400}
 
 
 @dataclass(frozen=True)
 class PoolPanel:
     pool: Pool
+    # The most nodes that it lists.
+    node_rows: int
     uses: list[capacity.NodeUse]
     capacity: capacity.Capacity | capacity.EngineCapacity
     queued_count: int
@@ -48,7 +52,7 @@ class PoolPanel:
 
     @property
     def machines(self) -> list[dict[str, Any]]:
-        return self.pool.report.get("machines", [])[:MACHINES]
+        return self.pool.report.get("machines", [])[: self.node_rows]
 
     @property
     def cards(self) -> list[str]:
@@ -60,17 +64,11 @@ def _benchmark_form(caller: Caller, pool: Pool) -> BenchmarkForm | None:
     return form if form.has_project and pool.admits(caller.user) else None
 
 
-def _panel(caller: Caller, pool: Pool) -> PoolPanel:
-    uses = capacity.of_nodes(pool.nodes.all())
+def _panel(caller: Caller, pool: Pool, node_rows: int) -> PoolPanel:
+    uses = capacity.of_nodes(selectors.nodes().filter(pool=pool)[:node_rows])
     can_run = pool.backend != Pool.Backend.AGENTS or any(pool.node_states)
     form = _benchmark_form(caller, pool) if can_run else None
-    return PoolPanel(
-        pool,
-        uses,
-        capacity.of_pool(pool) if pool.is_engine else capacity.summed(uses),
-        queued_jobs().filter(pool=pool).count(),
-        form,
-    )
+    return PoolPanel(pool, node_rows, uses, capacity.of_pool(pool), queued_jobs().filter(pool=pool).count(), form)
 
 
 def _own_project_ids(caller: Caller) -> set[int]:
@@ -79,21 +77,21 @@ def _own_project_ids(caller: Caller) -> set[int]:
 
 def pool_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    pool_filter = PoolFilter(request.GET, selectors.pools())
-    panels = [_panel(caller, pool) for pool in pool_filter.qs]
+    pool_filter = PoolFilter(request.GET, selectors.bare_pools())
+    panels = [_panel(caller, pool, FEW_POOL_NODES) for pool in pool_filter.qs]
     return render(
         request, "compute/pools.html", {"panels": panels, "only_gpus": pool_filter.form.cleaned_data.get("has_gpus")}
     )
 
 
 def pool_page(request: HttpRequest, pool: str) -> HttpResponse:
-    caller, found = caller_of(request), selectors.pool_named(pool)
+    caller, found = caller_of(request), selectors.bare_pool_named(pool)
     ranked = health.gpus().filter(node__pool=found, simulated=False)
     context = {
         "pool": found,
         "ranking": Paginator(ranked, RANKED_GPUS).get_page(request.GET.get("gpus")),
         "top_rate": ranked.values_list("health__ranked__squarings_per_second", flat=True).first(),
-        "panel": _panel(caller, found),
+        "panel": _panel(caller, found, MACHINES if found.is_engine else POOL_NODES),
         "quotas": [quota for quota in found.quotas.all() if caller.role_in(quota.project_id)],
         "shapes": found.shapes.annotate(node_count=Count("nodes", filter=Q(nodes__removed_at=None))).order_by(
             "gpus", "cpus", "pk"
@@ -110,7 +108,7 @@ def node_list(request: HttpRequest) -> HttpResponse:
 
 
 def node_page(request: HttpRequest, pool: str, node: str) -> HttpResponse:
-    caller, found_pool = caller_of(request), selectors.pool_named(pool)
+    caller, found_pool = caller_of(request), selectors.bare_pool_named(pool)
     found = selectors.node_named(found_pool, node)
     (use,) = capacity.of_nodes([found])
     prefetch_related_objects(use.attempts, "task", "run__flow")
@@ -146,7 +144,7 @@ def _is_shown(gauge: Gauge, recorded: set[str]) -> bool:
 
 def benchmark(request: HttpRequest, pool: str) -> HttpResponse:
     """Where the Benchmark buttons post. It is a page only when something must be corrected."""
-    caller, found, node = caller_of(request), selectors.pool_named(pool), request.GET.get("node", "")
+    caller, found, node = caller_of(request), selectors.bare_pool_named(pool), request.GET.get("node", "")
     form = BenchmarkForm(caller, posted(request))
     run = carried_out(
         form, lambda **options: submit_benchmark(caller, BenchmarkRequest(pool=pool, node=node, **options))

@@ -19,7 +19,7 @@ MEASUREMENTS = 30
 
 
 def _gpu(pool: str, node: str, gpu: int) -> Gpu:
-    return pools.gpu_of(pools.node_named(pools.pool_named(pool), node), gpu)
+    return pools.gpu_of(pools.node_named(pools.bare_pool_named(pool), node), gpu)
 
 
 def gpu_page(request: HttpRequest, pool: str, node: str, gpu: int) -> HttpResponse:

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from pooldeck_server.health import selectors as health
 from pooldeck_server.pools import selectors as pools
-from pooldeck_server.pools.models import Pool
+from pooldeck_server.pools.models import Gpu, Node, Pool
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs import selectors as runs
 from pooldeck_server.runs.models import WAITING_STATES, State
@@ -23,26 +23,26 @@ def overview(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     own_runs, running = runs.runs(caller), runs.tasks(caller).filter(state=State.RUNNING, is_leader=False)
     recently_failed = Q(state=State.FAILED, ended_at__gte=timezone.now() - FAILURES_SHOWN_FOR)
-    nodes, remote = list(pools.nodes()), list(Pool.objects.exclude(backend=Pool.Backend.AGENTS))
-    own = capacity.summed(capacity.of_nodes(nodes))
-    shares = [own, *(capacity.of_pool(pool) for pool in remote if pool.is_engine)]
+    nodes, remote = pools.nodes(), list(Pool.objects.exclude(backend=Pool.Backend.AGENTS))
+    gpus = Gpu.objects.filter(present=True, node__removed_at=None)
+    shares = [capacity.summed(nodes), *(capacity.of_pool(pool) for pool in remote if pool.is_engine)]
     machines = [machine for pool in remote for machine in pool.report.get("machines", ())]
     context = {
-        "cards": cards(caller, running[:CARDS]),
+        "cards": cards(caller, running[:CARDS], is_brief=True),
         "running_count": running.count(),
         "waiting": own_runs.filter(state__in=WAITING_STATES).reverse()[:ROWS],
         "waiting_count": own_runs.filter(state__in=WAITING_STATES).count(),
         "troubled_runs": own_runs.filter(recently_failed | Q(state=State.LOST))[:ROWS],
-        "troubled_nodes": [node for node in nodes if node.silent or node.gpu_error or node.has_skewed_clock][:ROWS],
+        "troubled_nodes": pools.troubled_nodes()[:ROWS],
         "troubled_gpus": health.troubled_gpus()[:ROWS],
-        "has_fleet": any(node.present_gpus for node in nodes),
+        "has_fleet": gpus.exists(),
         "recent_runs": own_runs[:ROWS],
         "degraded_pools": [pool for pool in remote if pool.trouble],
-        "node_count": len(nodes) + len(machines),
-        "online_count": sum(node.is_online for node in nodes) + sum(machine["is_ready"] for machine in machines),
+        "node_count": nodes.count() + len(machines),
+        "online_count": nodes.filter(Node.ONLINE).count() + sum(machine["is_ready"] for machine in machines),
         "used": sum((share.used for share in shares), capacity.Amount()),
         # Of AWS Batch, only the machines that our tasks are on.
         "total": sum((share.total or share.used for share in shares), capacity.Amount()),
-        "simulated_count": sum(gpu.simulated for node in nodes if node.is_online for gpu in node.present_gpus),
+        "simulated_count": gpus.filter(simulated=True, node__in=nodes.filter(Node.ONLINE)).count(),
     }
     return render(request, "overview.html", context)

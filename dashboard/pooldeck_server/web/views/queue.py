@@ -67,8 +67,7 @@ def _queue_of(request: HttpRequest, pool: Pool, own_projects: set[int], seconds:
     placed = placed.order_by(Case(When(mode=CYCLE, then=0), When(mode=INTERRUPTIBLE, then=1), default=2), "pk")
     waiting = Paginator(queued_jobs().filter(pool=pool), rows).get_page(request.GET.get("page"))
     running = Paginator(placed, rows).get_page(request.GET.get("running"))
-    with_gpus = [node for node in pool.nodes.all() if node.present_gpus]
-    nodes = Paginator(with_gpus, node_count).get_page(request.GET.get("nodes"))
+    nodes = Paginator(selectors.nodes_with_gpus().filter(pool=pool), node_count).get_page(request.GET.get("nodes"))
 
     now, names = timezone.now(), {node.name for node in nodes}
     past = timeline.history(list(nodes), now, seconds)
@@ -87,12 +86,12 @@ def _queue_of(request: HttpRequest, pool: Pool, own_projects: set[int], seconds:
 
 @consistent_read()
 def queue(request: HttpRequest) -> HttpResponse:
-    pools, own_projects = list(selectors.pools()), set(projects(caller_of(request)).values_list("pk", flat=True))
-    chosen = selectors.pool_named(request.GET["pool"]) if request.GET.get("pool") else None
+    pools, own_projects = list(selectors.bare_pools()), set(projects(caller_of(request)).values_list("pk", flat=True))
+    chosen = selectors.bare_pool_named(request.GET["pool"]) if request.GET.get("pool") else None
     active = Job.objects.filter(stage__in=[Job.Stage.QUEUED, Job.Stage.PLACED, Job.Stage.STOPPING])
     busy = set(active.values_list("pool_id", flat=True).distinct())
-    shown = [pool for pool in pools if pool.pk in busy or any(node.present_gpus for node in pool.nodes.all())]
-    shown = [chosen] if chosen else shown
+    with_gpus = set(selectors.nodes_with_gpus().order_by().values_list("pool_id", flat=True).distinct())
+    shown = [chosen] if chosen else [pool for pool in pools if pool.pk in busy | with_gpus]
     span = request.GET["range"] if request.GET.get("range") in RANGES else "2h"
     context = {
         "pools": pools,

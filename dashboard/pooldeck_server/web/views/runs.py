@@ -75,7 +75,7 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
     off_page = found.findings.exclude(attempt__in=[task.latest_attempt_id for task in page if task.latest_attempt_id])
     context |= {
         "page": page,
-        "cards": cards(caller, page),
+        "cards": cards(caller, page, is_brief=page.paginator.count > 1),
         "other_findings": off_page.select_related("attempt__task")[:FINDINGS],
         "usage": usage.read(caller, usage.Query("pool", run=found.pk), timezone.now()).total,
         "job": found.only_job,
