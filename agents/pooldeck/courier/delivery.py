@@ -20,6 +20,7 @@ from pooldeck.protocol.records import load
 from pooldeck.protocol.tracking import Receipt
 
 RUN_DELETED = "run_deleted"
+HEARTBEAT_SECONDS = 2.0
 
 
 def is_deleted(error: Exception) -> bool:
@@ -62,7 +63,17 @@ class Delivery:
         )
         opening = dataclasses.replace(address.opening, project=project or address.opening.project)
         self.receipt = load(Receipt, api.post("attempts/", **dataclasses.asdict(opening), sent_at=time.time()))
+        self._sent_at = time.monotonic()
         parcel.mark_accepted(api.url)
+
+    def keep_up(self) -> bool:
+        """While the script runs: send its news, or a heartbeat if one is due. Return whether anything was sent."""
+        is_due = time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
+        if self.send_records(only_if_news=not is_due):
+            return True
+        if is_due:
+            self._send(Batch(), self.receipt.position)
+        return is_due
 
     def send_records(self, only_if_news: bool = False) -> bool:
         """Return whether any were sent. With `only_if_news`, readings alone wait for company."""
@@ -76,9 +87,6 @@ class Delivery:
             if not piece.has_more:
                 break
         return has_sent
-
-    def send_heartbeat(self) -> None:
-        self._send(Batch(), self.receipt.position)
 
     def send_files(self) -> None:
         self._uploader.send_waiting(self._api, self.receipt.first_step)
@@ -101,6 +109,7 @@ class Delivery:
         message = Envelope(self._attempt, self.receipt.seq + 1, self.receipt.seq).wrap(encode(batch))
         route = with_query(f"attempts/{self._attempt}/batches/", position=end)
         self.receipt = load(Receipt, self._api.upload(route, message, len(message)))
+        self._sent_at = time.monotonic()
         self._on_progress(0)
 
     def _count_refused_file(self, reason: str) -> None:

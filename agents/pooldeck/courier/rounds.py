@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import time
 
 from pooldeck.client import config
 from pooldeck.client.api import Api, Unreachable
@@ -16,7 +15,6 @@ from pooldeck.errors import PooldeckError
 from pooldeck.protocol.records import Malformed
 
 ROUND_SECONDS = 0.25
-HEARTBEAT_SECONDS = 2.0
 LONGEST_RETRY_SECONDS = 5.0
 _TASK_TOKEN_PREFIX = "pdt_"
 
@@ -108,14 +106,8 @@ class Courier:
         return False
 
     def _follow(self, delivery: Delivery) -> None:
-        sent_at = time.monotonic()
         while not self._watch.is_over.is_set():
-            is_due = time.monotonic() - sent_at > HEARTBEAT_SECONDS
-            if delivery.send_records(only_if_news=not is_due):
-                sent_at = time.monotonic()
-            elif is_due:
-                delivery.send_heartbeat()
-                sent_at = time.monotonic()
+            delivery.keep_up()
             if delivery.receipt.stop:
                 self._watch.cancel()
             self._watch.is_over.wait(ROUND_SECONDS)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import select
 import signal
 import threading
 from collections import deque
-from typing import Any
 
-from pooldeck.courier import own_gpus
+from pooldeck.courier import readings
 from pooldeck.courier.parcel import Parcel
 from pooldeck.outbox import layout
 from pooldeck.outbox.writer import OutboxWriter
 from pooldeck.protocol.batch import Ended
-from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor import outcome
 
 LOOK_SECONDS = 0.2
 CANCEL_GRACE_SECONDS = 30
@@ -33,10 +31,7 @@ class ScriptWatch:
 
     def start(self) -> None:
         threading.Thread(target=self._wait_for_end, daemon=True).start()
-        tree, gpu_tree = (processes.ProcessTree(self._pid, adopts=False) for _ in range(2))
-        cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
-        gpus = own_gpus.sources(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
-        sampler.start([sampler.process_readings(tree, cpu_seconds), *gpus], self._on_sample)
+        readings.start(self._pid, self._writer, self.is_over)
 
     def cancel(self) -> None:
         """As Ctrl-C would. A script that carries on is never killed: this is not our machine."""
@@ -56,21 +51,16 @@ class ScriptWatch:
             oom_kills.append(outcome.oom_kills())
             elapsed = self._elapsed_seconds()
             if has_gone:
-                self._note("ended", vars(self._parcel.abrupt_end(elapsed, oom_kills[-1] > oom_kills[0])))
+                self._note_end(self._parcel.abrupt_end(elapsed, oom_kills[-1] > oom_kills[0]))
                 break
             if self._cancelled_at and elapsed > self._cancelled_at + CANCEL_GRACE_SECONDS and not is_closed:
-                self._note("ended", dataclasses.asdict(Ended("cancelled", elapsed)))
+                self._note_end(Ended("cancelled", elapsed))
                 is_closed = True
         self.is_over.set()
 
-    def _on_sample(self, tick: int, readings: sampler.Readings) -> None:
-        if not self.is_over.is_set():
-            with contextlib.suppress(OSError):
-                self._writer.points(layout.READINGS, tick, list(readings), list(readings.values()))
-
-    def _note(self, key: str, content: Any) -> None:
+    def _note_end(self, ended: Ended) -> None:
         with contextlib.suppress(OSError):
-            self._writer.note(key, content)
+            self._writer.note("ended", vars(ended))
 
     def _elapsed_seconds(self) -> float:
         return (layout.now_us() - self._origin_us) / 1e6

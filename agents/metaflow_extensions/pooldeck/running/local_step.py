@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import selectors
 import signal
@@ -11,7 +10,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from typing import Any, Iterator
+from typing import Any
 
 from metaflow.exception import METAFLOW_EXIT_DISALLOW_RETRY
 
@@ -19,10 +18,9 @@ from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.running.pipes import StepProcess
 from pooldeck.client import config
 from pooldeck.client.api import Api
-from pooldeck.courier import own_gpus
+from pooldeck.courier import readings
 from pooldeck.courier.delivery import Delivery, is_deleted
 from pooldeck.courier.parcel import Address, Parcel
-from pooldeck.courier.rounds import HEARTBEAT_SECONDS
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox import OUTBOX_VARIABLE, files, layout
 from pooldeck.outbox.writer import OutboxWriter
@@ -30,7 +28,7 @@ from pooldeck.protocol import limits
 from pooldeck.protocol.tracking import Opening
 from pooldeck.sdk import secrets
 from pooldeck.sdk.notices import say
-from pooldeck.supervisor import outcome, processes, sampler
+from pooldeck.supervisor import outcome
 from pooldeck.supervisor.lines import LineAssembler
 
 ROUND_SECONDS = 0.1
@@ -112,13 +110,10 @@ class LocalStep(StepProcess):
             reported_failure="",
         )
         self.failure = ended.message
-        self._note("ended", vars(ended))
+        with contextlib.suppress(OSError):
+            self._writer.note("ended", vars(ended))
         self._is_over.set()
         self.exit(METAFLOW_EXIT_DISALLOW_RETRY if code and self.is_cancelled else code)
-
-    def _note(self, key: str, content: Any) -> None:
-        with contextlib.suppress(OSError):
-            self._writer.note(key, content)
 
     def _deliver(self) -> None:
         is_sampling = False
@@ -126,12 +121,12 @@ class LocalStep(StepProcess):
             while True:
                 try:
                     self._delivery = delivery = Delivery(self._parcel, self._api, say)
-                    sent_at = time.monotonic()
                     while not self._is_over.wait(ROUND_SECONDS):
-                        sent_at = self._send_news(delivery, sent_at)
+                        self._send_news(delivery)
                         # Most steps of a wide foreach are over before a reading would mean anything.
                         if not is_sampling and layout.now_us() > self._origin_us + 1_000_000:
-                            is_sampling = self._start_sampling()
+                            is_sampling = True
+                            readings.start(self._process.pid, self._writer, self._is_over)
                     delivery.send_records()
                     if self._uploads:
                         self._uploads.join()
@@ -141,20 +136,14 @@ class LocalStep(StepProcess):
                         return self._parcel.remove()
                     time.sleep(RETRY_SECONDS)
 
-    def _send_news(self, delivery: Delivery, sent_at: float) -> float:
-        is_due = time.monotonic() - sent_at > HEARTBEAT_SECONDS
-        if delivery.send_records(only_if_news=not is_due):
-            sent_at = time.monotonic()
-        elif is_due:
-            delivery.send_heartbeat()
-            sent_at = time.monotonic()
+    def _send_news(self, delivery: Delivery) -> None:
+        delivery.keep_up()
         if delivery.receipt.stop and not self.is_cancelled:
             self.is_cancelled = True
             self._process.send_signal(signal.SIGTERM)
         if self._uploads is None and files.waiting(self._parcel.folder):
             self._uploads = threading.Thread(target=self._send_files, daemon=True)
             self._uploads.start()
-        return sent_at
 
     def _send_files(self) -> None:
         """Beside the records, so that a checkpoint holds up no metric."""
@@ -162,18 +151,3 @@ class LocalStep(StepProcess):
             with contextlib.suppress(PooldeckError, OSError):
                 assert self._delivery is not None
                 self._delivery.send_files()
-
-    def _start_sampling(self) -> bool:
-        tree, gpu_tree = (processes.ProcessTree(self._process.pid, adopts=False) for _ in range(2))
-        cpu_seconds = sum(process.cpu_seconds for process in tree.sample_members())
-        gpus = own_gpus.sources(gpu_tree, lambda own: self._note("description", {"gpus": list(map(vars, own))}))
-        sources = (sampler.process_readings(tree, cpu_seconds), *gpus)
-        sampler.start(list(map(self._while_running, sources)), self._on_sample)
-        return True
-
-    def _while_running(self, readings: Iterator[sampler.Readings]) -> Iterator[sampler.Readings]:
-        return itertools.takewhile(lambda _: not self._is_over.is_set(), readings)
-
-    def _on_sample(self, tick: int, readings: sampler.Readings) -> None:
-        with contextlib.suppress(OSError):
-            self._writer.points(layout.READINGS, tick, list(readings), list(readings.values()))
