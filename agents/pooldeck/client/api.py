@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 import socket
+import ssl
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ TIMEOUT_SECONDS = 60
 STORED_BYTES_PER_SECOND = 2_000_000
 PAGE_SIZE = 500
 _GATEWAY_ERRORS = (502, 503, 504)
+# Not every OSError: a download also writes to a disk.
+_NETWORK_ERRORS = (urllib.error.URLError, ConnectionError, socket.timeout, ssl.SSLError, http.client.HTTPException)
 
 
 class Unreachable(PooldeckError):
@@ -128,7 +131,7 @@ class Api:
                 yield response
         except urllib.error.HTTPError as error:
             raise self._explain(error) from None
-        except (urllib.error.URLError, ConnectionError, socket.timeout, http.client.HTTPException) as error:
+        except _NETWORK_ERRORS as error:
             cause = getattr(error, "reason", error)
             cause = getattr(cause, "strerror", None) or cause
             raise Unreachable(f"Cannot reach {self.url} ({cause}). Is `pooldeck up` running there?") from None
@@ -139,5 +142,5 @@ class Api:
         try:
             content = parse_object(error.read())
             return ApiError(str(content["detail"]), error.code, str(content.get("code", "")))
-        except (Malformed, KeyError):
+        except (Malformed, KeyError, OSError, http.client.HTTPException):
             return ApiError(f"{self.url} answered {error.code} {error.reason}. Check the address.", error.code)

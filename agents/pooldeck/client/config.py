@@ -30,7 +30,8 @@ def clean_url(text: str) -> str:
         url = f"http://{url}"
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        # A socket encodes the host too, and would fail there on an empty or overlong label.
+        usable = parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
     except ValueError:
         usable = False
     if not usable or parts.query or parts.username or any(map(str.isspace, url)) or not url.isascii():

@@ -5,11 +5,10 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
-import json
 import os
 import tempfile
 from pathlib import Path
-from typing import IO, Any, Dict, Iterable, List
+from typing import Any, Dict, Iterable, List
 
 from pooldeck.client.api import Api, run_path, with_query
 from pooldeck.client.config import current_sign_in
@@ -76,8 +75,7 @@ class Client:
     ) -> Rows:
         """All that match, newest first. `filter` and `sort` are those of the Runs page."""
         query = {"filter": filter, "sort": sort, "project": project, "flow": flow, "limit": limit}
-        with self._fetched("runs/export/", format="json", **query) as file:
-            return Rows(map(_with_floats, json.load(file)["results"]))
+        return Rows(map(_with_floats, self._api.get("runs/export/", format="json", **query)["results"]))
 
     def run(self, run: object) -> dict[str, Any]:
         """With its tasks and their attempts."""
@@ -86,13 +84,14 @@ class Client:
     def series(self, run: object, names: str | Iterable[str] | None = None) -> Rows:
         """Every point of some metrics, or of all, as `name`, `step`, `time`, `value`, `task` and `attempt`."""
         wanted = [names] if isinstance(names, str) else names and list(names)
-        with self._fetched(f"{_path_of(run)}points/", name=wanted, exact="true") as file:
-            rows = csv.reader(io.StringIO(file.read().decode(), newline=""))
-            next(rows)
-            return Rows(
-                {"name": n, "step": int(s), "time": float(t), "value": float(v), "task": task, "attempt": int(attempt)}
-                for n, s, t, v, task, attempt in rows
-            )
+        table = io.BytesIO()
+        self._api.download(with_query(f"{_path_of(run)}points/", name=wanted, exact="true"), table)
+        rows = csv.reader(io.StringIO(table.getvalue().decode(), newline=""))
+        next(rows)
+        return Rows(
+            {"name": n, "step": int(s), "time": float(t), "value": float(v), "task": task, "attempt": int(attempt)}
+            for n, s, t, v, task, attempt in rows
+        )
 
     def artifacts(self, run: object) -> Rows:
         """The run's files and images."""
@@ -116,9 +115,3 @@ class Client:
                 raise PooldeckError(f"{name!r} does not match its hash. Try again, or tell the server's admin.")
             Path(draft.name).replace(target)
         return target
-
-    def _fetched(self, path: str, **query: Any) -> IO[bytes]:
-        buffer = io.BytesIO()
-        self._api.download(with_query(path, **query), buffer)
-        buffer.seek(0)
-        return buffer
