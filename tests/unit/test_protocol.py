@@ -4,15 +4,18 @@ import math
 import shlex
 import struct
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import pooldeck
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits, messages, units
 from pooldeck.protocol.batch import Batch, Column, Ended, Envelope, Started, decode, encode, unwrap
 from pooldeck.protocol.records import Malformed
+from pooldeck.protocol.task_side import is_task_side
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\n\0"), max_size=20)
 points = st.lists(st.tuples(st.integers(-(2**53), 2**53), st.integers(0, 10**9), st.floats()), min_size=1, max_size=5)
@@ -108,3 +111,9 @@ def test_an_unclear_size_is_refused(text):
 @given(st.lists(st.text("ab '\"$\\\n!"), max_size=4))
 def test_a_shown_command_reads_back_as_the_same_words(words):
     assert shlex.split(units.format_command(words)) == words
+
+
+def test_training_environments_get_only_task_side_code():
+    packages = [path.parent.name for path in Path(pooldeck.__file__).parent.glob("*/__init__.py")]
+    left_out = {name for name in packages if not is_task_side(f"pooldeck/{name}/__init__.py")}
+    assert left_out == {"agent", "cli", "doctor", "envs", "isc"}

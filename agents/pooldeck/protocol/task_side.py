@@ -4,6 +4,7 @@
 _LEFT_OUT = (
     "pooldeck/agent/",
     "pooldeck/cli/",
+    "pooldeck/doctor/",
     "pooldeck/envs/",
     "pooldeck/isc/",
     "pooldeck/browser.py",
