@@ -2,6 +2,7 @@ import pytest
 
 from pooldeck.gpus import nvml, visible
 from tests.support.driver import GIB, MISMATCH, NOT_LOADED, card, mig_instance
+from tests.support.fake_driver.fake_nvml import FakeLibrary
 
 
 @pytest.fixture
@@ -22,6 +23,11 @@ def test_a_card_is_described(machine):
     info = survey.devices[0].info
     assert (survey.driver, survey.cuda, survey.error) == ("550.54.15", "12.4", "")
     assert (info.model, info.memory_bytes, info.capability) == ("Test Card 24GB", 24 * GIB, "8.6")
+
+
+def test_a_card_whose_name_is_not_text_is_still_found(machine, monkeypatch):
+    monkeypatch.setattr(FakeLibrary, "_nvmlDeviceGetName", lambda _, __, buffer, ___: setattr(buffer, "value", b"\xf8"))
+    assert [device.info.model for device in machine(card(0)).devices] == ["NVIDIA GPU"]
 
 
 def test_without_a_driver_it_is_a_cpu_node(machine):

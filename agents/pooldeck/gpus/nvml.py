@@ -47,7 +47,7 @@ class Survey:
 def ask(query: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Under WSL, driver 555 gives noise for a card's name.
         return None
 
 
