@@ -78,3 +78,12 @@ def test_a_full_spool_counts_what_it_drops_and_still_records_the_exit(tmp_path, 
     kept, dropped = sum(len(batch.lines.texts) for batch in batches), sum(batch.dropped for batch in batches)
     assert 0 < dropped == 100 - kept
     assert batches[-1].ended.exit_code == 0
+
+
+def test_a_disk_that_cannot_sync_still_takes_the_exit(tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError("Input/output error")
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    spool.conclude(tmp_path, Ended("exited", 1.0, 0), acked_seq=0)
+    assert [frame.final for frame in read(tmp_path)] == [True]

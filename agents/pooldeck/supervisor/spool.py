@@ -72,7 +72,9 @@ class SpoolWriter:
         self._segment_bytes += len(frame)
         self._seq += 1
         if final:
-            os.fsync(self._descriptor)
+            # Readers have the frame already, and a caller that tried again would write a second exit.
+            with contextlib.suppress(OSError):
+                os.fsync(self._descriptor)
 
     def close(self) -> None:
         if self._descriptor is not None:
