@@ -36,6 +36,8 @@ class Courier:
         self._delivery: Delivery | None = None
         self._backlog: threading.Thread | None = None
         self._sending_files = threading.Lock()
+        # The last pause after a failure; 0 while records get through.
+        self._retry_seconds = 0.0
 
     def run(self) -> None:
         os.set_blocking(1, False)
@@ -55,14 +57,10 @@ class Courier:
 
     def _deliver(self) -> str:
         """Return the last words for the user."""
-        retry_seconds = ROUND_SECONDS
         while True:
             is_last_try = self._watch.is_over.is_set()
             try:
                 self._delivery = self._open()
-                if retry_seconds > ROUND_SECONDS:
-                    _notice("The server is taking this run's records.")
-                retry_seconds = ROUND_SECONDS
                 self._follow(self._delivery)
                 return ""
             except (PooldeckError, Malformed, OSError) as error:
@@ -74,10 +72,10 @@ class Courier:
                     return ""
                 if is_last_try:
                     return f"{error} The run is saved in {self._parcel.folder.parent}; `pooldeck sync` delivers it."
-                if retry_seconds == ROUND_SECONDS:
+                if not self._retry_seconds:
                     _notice(f"{error} Meanwhile the run is saved on this machine.")
-            self._watch.is_over.wait(retry_seconds)
-            retry_seconds = min(2 * retry_seconds, LONGEST_RETRY_SECONDS)
+            self._retry_seconds = min(2 * self._retry_seconds or ROUND_SECONDS, LONGEST_RETRY_SECONDS)
+            self._watch.is_over.wait(self._retry_seconds)
 
     def _open(self) -> Delivery:
         # Read each time: the user may sign in, or start a server, while the script runs.
@@ -107,7 +105,8 @@ class Courier:
 
     def _follow(self, delivery: Delivery) -> None:
         while not self._watch.is_over.is_set():
-            delivery.keep_up()
+            if delivery.keep_up():
+                self._end_outage()
             if delivery.receipt.stop:
                 self._watch.cancel()
             self._watch.is_over.wait(ROUND_SECONDS)
@@ -115,6 +114,13 @@ class Courier:
         delivery.send_records()
         with self._sending_files:
             delivery.conclude()
+        self._end_outage()
+
+    def _end_outage(self) -> None:
+        """Only once a batch is taken: a server with a full disk, or its proxy, may answer all but those."""
+        if self._retry_seconds:
+            _notice("The server is taking this run's records.")
+        self._retry_seconds = 0.0
 
     def _send_files(self) -> None:
         """Beside the records, so that a checkpoint holds up no metric."""
