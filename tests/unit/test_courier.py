@@ -73,3 +73,20 @@ while not os.path.exists("has-a-batch"):
     said = run_script(script, server, tmp_path, tmp_path / "home")
     assert (said.count("disk is full"), said.count("is taking this run's records")) == (1, 1)
     assert server.batches[-1].ended.exit_code == 0
+
+
+def test_a_flows_step_is_reported_without_a_writable_home(server, tmp_path):
+    script = """
+import uuid
+import metaflow
+from metaflow_extensions.pooldeck.running.local_step import LocalStep
+from pooldeck.client.api import Api
+from pooldeck.client.config import current_sign_in
+from pooldeck.protocol.tracking import Opening
+
+opening = Opening(str(uuid.uuid4()), str(uuid.uuid4()), "default", "Flow", "host", 0.0)
+LocalStep(opening, ["echo", "hello"], {}, Api(current_sign_in())).deliverer.join()
+"""
+    (tmp_path / "file").touch()
+    assert "POOLDECK_HOME cannot be written" in run_script(script, server, tmp_path, tmp_path / "file" / "home")
+    assert [line for batch in server.batches for line in batch.lines.texts] == ["hello"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import select
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import IO
 
 from pooldeck.client import config
 from pooldeck.courier import signals
@@ -26,14 +28,24 @@ _START = "import sys; sys.path.append(sys.argv[1]); import pooldeck.courier.__ma
 _fault_log_of: CourierLink | None = None
 
 
+def create_parcel(address: Address) -> tuple[Parcel, IO[bytes]]:
+    """As `Parcel.create`, under POOLDECK_HOME or else in a temporary folder."""
+    try:
+        return Parcel.create(config.home(), address)
+    except (OSError, RuntimeError) as error:
+        home = _spare_home()
+        warn_once(f"POOLDECK_HOME cannot be written ({error}), so records wait in {home} instead.", about="home")
+        return Parcel.create(home, address)
+
+
+@functools.lru_cache(maxsize=None)
+def _spare_home() -> Path:
+    return Path(tempfile.mkdtemp(prefix="pooldeck-"))
+
+
 class CourierLink:
     def __init__(self, address: Address) -> None:
-        try:
-            self.parcel, self._lock = Parcel.create(config.home(), address)
-        except (OSError, RuntimeError) as error:
-            home = Path(tempfile.mkdtemp(prefix="pooldeck-"))
-            warn_once(f"POOLDECK_HOME cannot be written ({error}), so records wait in {home} instead.")
-            self.parcel, self._lock = Parcel.create(home, address)
+        self.parcel, self._lock = create_parcel(address)
         self._process: subprocess.Popen[bytes] | None = None
         self._starts = 0
         self._unfinished_line = b""

@@ -16,17 +16,17 @@ from metaflow.exception import METAFLOW_EXIT_DISALLOW_RETRY
 
 from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.running.pipes import StepProcess
-from pooldeck.client import config
 from pooldeck.client.api import Api
 from pooldeck.courier import readings
 from pooldeck.courier.delivery import Delivery, is_deleted
-from pooldeck.courier.parcel import Address, Parcel
+from pooldeck.courier.parcel import Address
 from pooldeck.errors import PooldeckError
 from pooldeck.outbox import OUTBOX_VARIABLE, files, layout
 from pooldeck.outbox.writer import OutboxWriter
 from pooldeck.protocol import limits
 from pooldeck.protocol.tracking import Opening
 from pooldeck.sdk import secrets
+from pooldeck.sdk.courier_link import create_parcel
 from pooldeck.sdk.notices import say
 from pooldeck.supervisor import outcome
 from pooldeck.supervisor.lines import LineAssembler
@@ -65,7 +65,7 @@ class LocalStep(StepProcess):
     def __init__(self, opening: Opening, command: list[str], env: dict[str, str], api: Api) -> None:
         super().__init__()
         self._api, self._origin_us, self._oom_kills = api, layout.now_us(), outcome.oom_kills()
-        self._parcel, self._lock = Parcel.create(config.home(), Address(opening, api.url, self._origin_us))
+        self._parcel, self._lock = create_parcel(Address(opening, api.url, self._origin_us))
         self._writer = OutboxWriter(self._parcel.folder)
         joining = {OUTBOX_VARIABLE: str(self._parcel.folder), "POOLDECK_RUN_ID": opening.run}
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
