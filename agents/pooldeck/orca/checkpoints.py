@@ -97,14 +97,13 @@ def kept_in(model_dir: Path | None, folder: Path, pool_run: str) -> Iterator[Non
     if model_dir and not pool_run:
         (folder / "kept").symlink_to(model_dir)
     yield
-    files = RunFiles(pool_run) if model_dir and pool_run else None
-    for name in [one["name"] for one in files.listed()] if files else ():
-        if (
-            files
-            and model_dir
-            and re.fullmatch(r"checkpoints/[\w-]+\.pt", name)
-            and (fetched := files.fetch(name, folder))
-        ):
+    if model_dir and pool_run:
+        _fetch_all(RunFiles(pool_run), folder, model_dir)
+
+
+def _fetch_all(files: RunFiles, scratch: Path, model_dir: Path) -> None:
+    for name in (one["name"] for one in files.listed()):
+        if re.fullmatch(r"checkpoints/[\w-]+\.pt", name) and (fetched := files.fetch(name, scratch)):
             copy_whole(fetched, model_dir / fetched.name)
 
 

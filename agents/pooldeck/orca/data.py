@@ -103,13 +103,9 @@ def _tensor(array: Any, dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.from_numpy(numpy.array(array))
     except TypeError:
         raise PooldeckError("An array holds text or objects. Turn them into numbers first.") from None
-    return (
-        tensor.to(dtype)
-        if tensor.is_floating_point()
-        else tensor
-        if tensor.dtype in (torch.uint8, torch.bool)
-        else tensor.long()
-    )
+    if tensor.is_floating_point():
+        return tensor.to(dtype)
+    return tensor if tensor.dtype in (torch.uint8, torch.bool) else tensor.long()
 
 
 def check(loader: DataLoader, what: str, workers: int, is_for_training: bool) -> None:

@@ -18,7 +18,7 @@ from pooldeck.orca.worker.shards import Shard
 
 def weight_of(loss: Any, target: Any, size: int) -> Any:
     """What a mean loss has divided by: its samples, or the weights of the labels that it does not ignore."""
-    if not (has_own_weights(loss, target)):
+    if not has_own_weights(loss, target):
         return size
     counted = target[target != loss.ignore_index]
     return (counted.numel() if loss.weight is None else loss.weight[counted].sum()) * bool(size)
