@@ -127,10 +127,12 @@ class Attempts:
                     self.held[attempt] = HeldAttempt(folder)
                     await asyncio.to_thread(supervisor.stdin.write, launch.to_json())
                     log.info("Started attempt %s.", attempt)
-        except (PooldeckError, OSError) as error:
+        except Exception as error:
+            # Without a cause, the server would take the attempt for one that has vanished.
             own_words = isinstance(error, PooldeckError)
             self._over[attempt] = str(error) if own_words else f"The node could not prepare the task: {error}."
-            log.warning("Attempt %s did not start. %s", attempt, self._over[attempt])
+            is_bug = not isinstance(error, (PooldeckError, OSError))
+            log.warning("Attempt %s did not start. %s", attempt, self._over[attempt], exc_info=is_bug)
         finally:
             if attempt not in self.held:
                 shutil.rmtree(folder.path, ignore_errors=True)

@@ -16,9 +16,11 @@ Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 
 def clean_address(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9.:_-]{0,253}", text.strip()):
+    address = text.strip()
+    # Python's resolver raises UnicodeError for a label that is empty, or longer than this.
+    if len(address) > 253 or not re.fullmatch(r"([\w:-]{1,63}(\.|$))*", address, re.ASCII):
         raise PooldeckError(f"--address {text[:80]!r} is no address. Give a host name or an IP address.")
-    return text.strip()
+    return address
 
 
 def _interfaces() -> Iterator[tuple[str, Interface]]:
@@ -33,9 +35,8 @@ def _interfaces() -> Iterator[tuple[str, Interface]]:
 def interfaces(first: str) -> list[str]:
     """Those that another machine could use."""
     usable = [one for _, one in _interfaces() if not (one.is_loopback or one.is_link_local)]
-    return [str(one) for one in sorted(usable, key=lambda one: (str(one.ip) != first, one.version))][
-        : limits.INTERFACES
-    ]
+    usable.sort(key=lambda one: (str(one.ip) != first, one.version))
+    return list(map(str, usable[: limits.INTERFACES]))
 
 
 def interface_towards(address: str) -> str:
