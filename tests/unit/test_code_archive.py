@@ -110,3 +110,15 @@ def test_old_work_folders_are_deleted_unless_in_use(tmp_path):
     assert (tmp_path / "done").exists()
     workspace.delete_old(tmp_path, keep_days=-1, in_use={"running"})
     assert [folder.name for folder in tmp_path.iterdir()] == ["running"]
+
+
+def test_a_folder_that_goes_while_old_ones_are_deleted_is_passed_over(tmp_path):
+    tree(tmp_path, {"a.outbox/records": "", "b/model.pt": ""})
+
+    class EndingMeanwhile:
+        def __contains__(self, attempt):
+            shutil.rmtree(tmp_path / "a.outbox", ignore_errors=True)
+            return False
+
+    workspace.delete_old(tmp_path, keep_days=-1, in_use=EndingMeanwhile())
+    assert not any(tmp_path.iterdir())

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import subprocess
-import time
 from collections.abc import Iterator
 
 from pooldeck.agent import workspace
@@ -93,8 +92,7 @@ class Attempts:
             log.info("Attempt %s has ended.", held.id)
             self.changed.set()
 
-    async def watch(self, keep_work_days: float) -> None:
-        next_tidy = 0.0
+    async def watch(self) -> None:
         while True:
             self._children = [child for child in self._children if child.poll() is None]
             for held in list(self.held.values()):
@@ -102,10 +100,13 @@ class Attempts:
                     await held.check_supervisor()
                 except OSError as error:
                     log.warning("Cannot record the end of attempt %s: %s.", held.id, error)
-            if time.monotonic() >= next_tidy:
-                next_tidy = time.monotonic() + TIDY_SECONDS
-                await asyncio.to_thread(workspace.delete_old, self._home.work, keep_work_days, self)
             await asyncio.sleep(1)
+
+    async def tidy(self, keep_work_days: float) -> None:
+        """Apart from `watch`, since a folder of many files takes minutes to delete."""
+        while True:
+            await asyncio.to_thread(workspace.delete_old, self._home.work, keep_work_days, self)
+            await asyncio.sleep(TIDY_SECONDS)
 
     def __contains__(self, attempt: object) -> bool:
         return attempt in self.held or attempt in self._starting

@@ -60,7 +60,8 @@ class Agent:
             self._serve(),
             self._hardware.driver.watch_updates(),
             self._checks.run(),
-            self._attempts.watch(self._options.keep_work_days),
+            self._attempts.watch(),
+            self._attempts.tidy(self._options.keep_work_days),
         )
         done, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
         if self._attempts.held:

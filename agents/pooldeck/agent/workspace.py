@@ -1,5 +1,6 @@
 """A task's working folder: filled from the uploaded code, and deleted some days after its end."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -26,6 +27,7 @@ def prepare(folder: Path, archive: IO[bytes] | None, owner: Account | None) -> N
 
 def delete_old(work: Path, keep_days: float, in_use: Container[str]) -> None:
     for folder in work.iterdir():
-        # By its stem, since an attempt's outbox lies beside its folder.
-        if folder.stem not in in_use and time.time() - folder.lstat().st_mtime > keep_days * 86400:
-            shutil.rmtree(folder, ignore_errors=True)
+        # An attempt's outbox lies beside its folder, under the same stem, and goes when the attempt ends.
+        with contextlib.suppress(FileNotFoundError):
+            if folder.stem not in in_use and time.time() - folder.lstat().st_mtime > keep_days * 86400:
+                shutil.rmtree(folder, ignore_errors=True)
