@@ -1,6 +1,8 @@
 """A driver that changes under a running agent."""
 
 import asyncio
+from itertools import chain, repeat
+from unittest.mock import Mock
 
 import pytest
 
@@ -44,3 +46,9 @@ def test_a_driver_that_loads_after_the_agent_is_found(driver):
 def test_a_card_that_falls_off_the_bus_is_reported(driver):
     hello = hello_after(lambda: driver.change_card(0, lost=True), lambda hello: len(hello.gpus) == 1)
     assert "cannot reach 1 GPU" in hello.gpu_error
+
+
+def test_a_look_for_updates_that_cannot_start_is_tried_again(driver, monkeypatch):
+    probe = Mock(side_effect=chain([BlockingIOError()], repeat("Updated.")))
+    monkeypatch.setattr("pooldeck.agent.driver._probe", probe)
+    assert hello_after(lambda: None, lambda hello: hello.gpu_error).gpu_error == "Updated."

@@ -1,6 +1,7 @@
 """The agent's view of the NVIDIA driver. Every call is made in a thread, since any of them can hang."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -108,7 +109,8 @@ class Driver:
         while True:
             await asyncio.sleep(RESURVEY_SECONDS)
             if self.survey.driver:
-                self._error_for_new_processes = await asyncio.wrap_future(in_thread(_probe))
+                with contextlib.suppress(OSError):  # Tasks may have taken all processes, or all memory.
+                    self._error_for_new_processes = await asyncio.wrap_future(in_thread(_probe))
 
     async def _survey_if_due(self) -> None:
         is_due = self._is_unwell and time.monotonic() - self._surveyed_at > RESURVEY_SECONDS
