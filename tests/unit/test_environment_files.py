@@ -170,6 +170,7 @@ def test_an_image_says_what_its_tag_says():
         ("r.txt", "--frobnicate", "line 1: unrecognized arguments"),
         ("r.txt", "torch==“2.4”", "U\\+201C"),
         ("r.txt", "#" * 2**20 + "\n", "over 1 MB"),
+        ("r.txt", "six\n~orch==2.4.1", "line 2: '~orch==2.4.1' is neither a package nor a folder"),
         ("e.yml", "dependencies:\n  - python\n\t- six", "line 3: it is not YAML"),
         ("e.yml", "dependencies:\n  - python\n  - six>>1", "line 3: 'six>>1' is no conda package"),
         ("e.yml", "dependencies:\n  - pip:\n    - six=1", "line 3: .* pip needs =="),
@@ -181,12 +182,25 @@ def test_an_image_says_what_its_tag_says():
         ("p.toml", "project = 3", "wrong form"),
         ("f.py", "@conda_base(python=3.10)\nclass F: ...", "in quotes"),
         ("f.py", "@conda_base(packages=pins())\nclass F: ...", "line 1: this value is computed"),
+        ("f.py", "@conda_base(channels=3)\nclass F: ...", "needs its channels as a list"),
+        ("f.py", "@conda_base(**3)\nclass F: ...", "line 1: \\*\\* needs a dictionary"),
+        ("f.py", "-" * 100_000 + "1", "it is not Python"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(read, name, text, message):
     with pytest.raises(PooldeckError, match=message):
         read(name, text)
+
+
+def test_a_file_in_the_home_of_nobody_is_not_there():
+    with pytest.raises(PooldeckError, match="There is no file"):
+        reading.read("~no-such-account/requirements.txt")
+
+
+@pytest.mark.parametrize("marker", ['python_version ~= "3"', '"gpu" in extras'])
+def test_a_marker_that_cannot_be_decided_is_left_to_the_solver(read, marker):
+    assert build_of(read("r.txt", f"torch==2.6.0 ; {marker}")) == ("2.6.0", "12.4")
 
 
 def test_no_credential_survives(read):

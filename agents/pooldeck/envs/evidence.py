@@ -139,7 +139,7 @@ def _pypi_pins(declared: Declaration) -> dict[str, str]:
     pins: dict[str, str] = {}
     for text in [*declared.pypi, *declared.constraints]:
         found = requirement(text)
-        if found and found.marker and not found.marker.evaluate(linux):
+        if found and not _may_apply(found, linux):
             continue
         exact = [one.version.removesuffix(".*") for one in (found.specifier if found else ()) if one.operator == "=="]
         if wheel := _WHEEL_IN_URL.search(text.replace("%2B", "+")):
@@ -148,6 +148,14 @@ def _pypi_pins(declared: Declaration) -> dict[str, str]:
             name = canonicalize_name(found.name)
             pins[name] = exact[0] if exact else pins.get(name, "")
     return pins
+
+
+def _may_apply(found: Requirement, environment: dict[str, str]) -> bool:
+    try:
+        return found.marker is None or found.marker.evaluate(environment)
+    except (ValueError, KeyError):
+        # It parses but means nothing, as python_version ~= "3" does. uv ignores such a marker.
+        return True
 
 
 def _variant_of_indexes(declared: Declaration, version: str) -> str:

@@ -1,5 +1,6 @@
 """Reads what users have, with no server and no network. The result may hold credentials."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,8 @@ _FILE_SUFFIXES = (".txt", ".in", ".yml", ".yaml", ".toml", ".py", ".lock")
 def read(argument: str) -> Declaration:
     """A file, a file with [extras] or a [step] after its name, or an image's name."""
     chosen = None if Path(argument).exists() else re.fullmatch(r"(.+)\[([^\[\]]*)\]", argument)
-    path = Path(chosen[1] if chosen else argument).expanduser()
+    # Path's own method raises for the home of an unknown account.
+    path = Path(os.path.expanduser(chosen[1] if chosen else argument))  # noqa: PTH111
     parts = [part.strip() for part in chosen[2].split(",") if part.strip()] if chosen else []
     if path.is_dir():
         raise PooldeckError(f"{path} is a folder. Name the file in it, such as {path / 'requirements.txt'}.")

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ def declare(name: str, given: Sequence[Given]) -> Declaration | None:
         python = str(options.get("python") or python).strip()
         is_disabled = is_disabled if options.get("disabled") is None else str(options["disabled"]).lower() == "true"
         named = options.get("channels") or []
+        if not isinstance(named, Iterable):
+            raise ValueError(f'@{decorator} needs its channels as a list, such as ["conda-forge"].')
         channels = ([named] if isinstance(named, str) else list(map(str, named))) or channels
         notices += [f"extra_configs of @{decorator} has no effect."] if options.get("extra_configs") else []
     if is_disabled:
@@ -71,7 +73,8 @@ def read(path: Path, steps: list[str]) -> Declaration:
     try:
         tree = ast.parse(read_text(path))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise Unreadable(path, getattr(error, "lineno", None), f"it is not Python: {error.args[0]}.") from None
+        cause = error.args[0] if error.args else "it is too deeply nested"
+        raise Unreadable(path, getattr(error, "lineno", None), f"it is not Python: {cause}.") from None
     constants = {
         target.id: node.value
         for node in tree.body
@@ -120,6 +123,9 @@ def _given(path: Path, node: ast.ClassDef | ast.FunctionDef, constants: dict[str
         if _NAMES.fullmatch(name):
             options: dict[str, Any] = {}
             for keyword in one.keywords if isinstance(one, ast.Call) else []:
-                options |= {keyword.arg: literal(keyword.value)} if keyword.arg else dict(literal(keyword.value))
+                value = literal(keyword.value)
+                if not (keyword.arg or isinstance(value, dict)):
+                    raise Unreadable(path, keyword.lineno, f"** needs a dictionary of the arguments of @{name}.")
+                options |= {keyword.arg: value} if keyword.arg else value
             given.append((name, options))
     return given

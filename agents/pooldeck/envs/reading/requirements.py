@@ -156,7 +156,11 @@ class Reader:
 
 def add_local(declared: Declaration, folder: Path, text: str) -> None:
     name, bracket, extras = text.partition("[")
-    place = (folder / Path(name).expanduser()).resolve()
+    try:
+        place = (folder / Path(name).expanduser()).resolve()
+    except RuntimeError:
+        # `pip freeze` lists what an interrupted uninstall has left under such names as ~orch.
+        raise ValueError(f"{shown(text)} is neither a package nor a folder. Correct or remove that line.") from None
     if name.lower().endswith(_ARCHIVES):
         declared.pypi.append(place.as_uri())
     else:
