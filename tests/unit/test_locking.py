@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -116,6 +117,21 @@ def test_a_wheelhouse_in_pips_settings_is_used_but_does_not_hide_the_pools_wheel
     packages.wheel("housed", "1", tag="py3-none-manylinux_2_17_aarch64")
     assert solve("r.txt", "housed").packages[0].source.endswith("/house")
     assert solve("r.txt", "housed", replace(POOL, platform="linux-aarch64")).packages[0].source.endswith("/simple")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'find-links = ["wheels"]',
+        'index = [{ name = "own", url = "wheels", format = "flat" }]\nsources.beside = { index = "own" }',
+    ],
+    ids=["links", "source"],
+)
+def test_a_pyproject_may_name_a_folder_of_wheels_beside_it(solve, packages, tmp_path, table):
+    packages.wheel("beside", "1", index="elsewhere")
+    shutil.copytree(packages.folder / "elsewhere/beside", tmp_path / "wheels")
+    lock = solve("pyproject.toml", f'[project]\ndependencies = ["beside"]\n[tool.uv]\n{table}')
+    assert lock.packages[0].url == (tmp_path / "wheels/beside-1-py3-none-any.whl").as_uri()
 
 
 def test_pip_leaves_alone_what_conda_provides(solve, packages):

@@ -82,10 +82,12 @@ def toml(value: Any) -> str:
 def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tuple[str, str, str]] = ()) -> None:
     """Earlier indexes go first. `pinned` holds a requirement, its package's name and its index."""
     default = next((one for one in indexes if one.role == "default"), None)
-    listed = [one for one in indexes if one.role in ("extra", "explicit") or one is default]
+    sources = {url for _, _, url in pinned}
+    listed = [one for one in indexes if one.role in ("extra", "explicit") or one is default or one.url in sources]
     names = {one.url: f"index-{number}" for number, one in enumerate(listed)}
     tables = [
         {"name": names[one.url], "url": one.url, "default": one is default, "explicit": one.role == "explicit"}
+        | ({"format": "flat"} if one.role == "links" else {})
         # PyTorch's index answers 403 for what it lacks.
         | ({"ignore-error-codes": [403]} if one.url.startswith("http://127.0.0.1:") else {})
         for one in {one.url: one for one in listed}.values()

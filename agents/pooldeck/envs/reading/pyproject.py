@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from pooldeck.envs import evidence
-from pooldeck.envs.reading.requirements import add_local, checked_requirement
+from pooldeck.envs.reading.requirements import add_local, checked_requirement, index_url
 from pooldeck.envs.reading.text import Unreadable, line_of, read_text, shown
 from pooldeck.protocol import environments
 from pooldeck.protocol.environments import Declaration, Index
@@ -99,7 +99,7 @@ class _Project:
             ("override-dependencies", declared.overrides),
         ):
             into.extend(str(checked_requirement(entry)) for entry in uv.get(key, []))
-        named = {index.get("name"): str(index["url"]) for index in uv.get("index", [])}
+        named = {index.get("name"): self._url(index["url"]) for index in uv.get("index", [])}
         for name, choices in uv.get("sources", {}).items():
             source = next(filter(self._applies, choices if isinstance(choices, list) else [choices]), None)
             if source and "index" in source:
@@ -108,11 +108,14 @@ class _Project:
                 self._relocate(canonicalize_name(name), source)
         for index in uv.get("index", []):
             role = "links" if index.get("format") == "flat" else "default" if index.get("default") else "extra"
-            self._add_index(str(index["url"]), "explicit" if index.get("explicit") else role)
+            self._add_index(self._url(index["url"]), "explicit" if index.get("explicit") else role)
         for key, role in (("index-url", "default"), ("extra-index-url", "extra"), ("find-links", "links")):
             for url in [urls] if isinstance(urls := uv.get(key, []), str) else urls:
-                self._add_index(str(url), role)
+                self._add_index(self._url(url), role)
         declared.options.extend(["--pre"] if uv.get("prerelease") == "allow" else [])
+
+    def _url(self, given: Any) -> str:
+        return index_url(self._path.parent, str(given))
 
     def _applies(self, source: Table) -> bool:
         condition = source.get("extra") or source.get("group")

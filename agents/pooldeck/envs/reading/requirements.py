@@ -130,7 +130,7 @@ class Reader:
             self._add_requirement(path, target, [], is_constraint)
         for name, role in _INDEX_ROLES.items():
             for url in getattr(options, name):
-                index = Index(url if _URL.match(url) else (path.parent / url).resolve().as_uri(), role)
+                index = Index(index_url(path.parent, url), role)
                 declared.indexes.extend([index] if index not in declared.indexes else [])
         for flag in (*_PASSED_ON, *_WITHOUT_EFFECT):
             for value in getattr(options, flag[2:].replace("-", "_")):
@@ -152,6 +152,11 @@ class Reader:
             (declared.constraints if is_constraint else declared.pypi).append(text)
             if hashes:
                 declared.hashes.setdefault(name, []).extend(one.lower().removeprefix("sha256:") for one in hashes)
+
+
+def index_url(folder: Path, text: str) -> str:
+    """A path counts from the file's folder, in which the solver does not run."""
+    return text if _URL.match(text) else (folder / text).resolve().as_uri()
 
 
 def add_local(declared: Declaration, folder: Path, text: str) -> None:
