@@ -64,3 +64,12 @@ def test_the_variable_overrides_the_choice(index):
 def test_a_torch_that_is_there_is_kept(capsys):
     torch_setup.install(replace=False, dry_run=False)
     assert "already there" in capsys.readouterr().out
+
+
+def test_the_remains_of_a_torch_do_not_count_as_one(index, tmp_path, monkeypatch, capsys):
+    (tmp_path / "site-packages/torch/lib").mkdir(parents=True)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
+    monkeypatch.setattr(torch_setup, "own_plan", lambda: torch_setup.plan(Survey(), "", index))
+    torch_setup.install(replace=False, dry_run=True)
+    assert "Would install" in capsys.readouterr().out

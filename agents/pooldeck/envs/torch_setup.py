@@ -108,14 +108,22 @@ def _commands(chosen: Plan, replace: bool) -> list[list[str]]:
     return [*commands, [*module, "pip", "install", *chosen.pip_arguments]]
 
 
+def _installed_version() -> str:
+    """Empty for the bare folder that an interrupted uninstall leaves, although that can be imported."""
+    try:
+        return importlib.metadata.version("torch") if importlib.util.find_spec("torch") else ""
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
 def install(replace: bool, dry_run: bool) -> None:
-    present = importlib.util.find_spec("torch") is not None
+    present = _installed_version()
     if present and not replace:
-        print(f"Using torch {importlib.metadata.version('torch')}, which is already there.")
+        print(f"Using torch {present}, which is already there.")
         return
     chosen = own_plan()
     print(f"{'Would install' if dry_run else 'Installing'} {chosen.description}.", flush=True)
-    for command in _commands(chosen, present):
+    for command in _commands(chosen, bool(present)):
         if dry_run:
             print(shlex.join(command))
         elif subprocess.run(command, check=False).returncode:
