@@ -169,6 +169,7 @@ def test_a_bad_backup_or_place_is_refused_and_changes_nothing(site, elsewhere):
     succeeded(site.cli("backup", good))
     assert "exists" in refusal(site.cli("backup", good))
     assert "Choose another place" in refusal(site.cli("backup", "no/such/folder.zip"))
+    assert "Choose another place" in refusal(site.cli("backup", "~no-such-account/backup.zip"))
     assert "No server has used" in refusal(elsewhere.cli("backup"))
     assert "Stop it first" in refusal(site.cli("restore", good, "--replace"))
     site.kill(site.server)
@@ -182,5 +183,6 @@ def test_a_bad_backup_or_place_is_refused_and_changes_nothing(site, elsewhere):
     assert "newer Pooldeck" in refusal(elsewhere.cli("restore", rewritten(good, {"backup.json": '{"format": 2}'})))
     assert "POOLDECK_SECRET_KEY" in refusal(elsewhere.cli("restore", good, POOLDECK_SECRET_KEY="x" * 64))
     assert "No such file" in refusal(elsewhere.cli("restore", "absent.zip"))
+    assert "No such file" in refusal(elsewhere.cli("restore", "~no-such-account/backup.zip"))
     assert {path.name for path in elsewhere.home.rglob("*") if path.is_file()} == {"lock", "secret-key"}
     succeeded(elsewhere.cli("restore", good))

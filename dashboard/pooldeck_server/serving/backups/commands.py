@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 from django.conf import settings
@@ -21,7 +22,7 @@ def back_up(target: str, as_json: bool) -> None:
             raise PooldeckError(f"No server has used {startup.place_of_data()}. Run this with the server's variables.")
         if not target:
             settings.BACKUP_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
-        made = making.back_up(Path(target or settings.BACKUP_DIR).expanduser(), timezone.now())
+        made = making.back_up(_path(target or settings.BACKUP_DIR), timezone.now())
     except OSError as error:
         place = target or settings.BACKUP_DIR
         raise PooldeckError(f"No backup was written to {place} ({error.strerror}). Choose another place.") from None
@@ -43,7 +44,7 @@ def back_up(target: str, as_json: bool) -> None:
 def restore(source: str, may_replace: bool, as_json: bool) -> None:
     startup.require_database()
     try:
-        restored = restoring.restore(Path(source).expanduser(), may_replace, timezone.now())
+        restored = restoring.restore(_path(source), may_replace, timezone.now())
     except OSError as error:
         raise PooldeckError(f"Nothing was restored: {error}. Mend that, and try again.") from None
     except DatabaseError as error:
@@ -53,6 +54,11 @@ def restore(source: str, may_replace: bool, as_json: bool) -> None:
         lines.append(f"The former database is in {restored.replaced_data}.")
     lines.append("Start the server with `pooldeck up`.")
     print(json.dumps(dataclasses.asdict(restored), indent=2) if as_json else "\n".join(lines))
+
+
+def _path(given: str | Path) -> Path:
+    """Path's own method raises for the home of an unknown account."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def _first_line(error: Exception) -> str:
