@@ -34,40 +34,18 @@ def install(
     with tools.workshop(cache, [*secrets, *(index.url for index in own.indexes), own.channel]) as (folder, env):
         if conda:
             say(f"Installing {_amount(conda, 'conda package')}.")
-            tools.work(
-                "The conda installer",
-                "install-conda",
-                {"packages": conda, "prefix": prefix, "cache": cache},
-                env,
-                locks,
-            )
+            request = {"packages": conda, "prefix": prefix, "cache": cache}
+            tools.work("The conda installer", "install-conda", request, env, locks)
         else:
-            tools.uv(
-                "Making the environment",
-                ["venv", "--quiet", "--no-project", "--python", python, prefix],
-                folder,
-                env,
-                locks,
-            )
+            making = ["venv", "--quiet", "--no-project", "--python", python, prefix]
+            tools.uv("Making the environment", making, folder, env, locks)
         if pypi:
             say(f"Installing {_amount(pypi, 'PyPI package')}.")
             # Only a package that is built here needs an index, for its tools.
             tools.write_uv_project(folder, own.indexes)
-            entries = tools.toml(list(map(_pylock_entry, pypi)))
-            (folder / "pylock.toml").write_text(
-                f'lock-version = "1.0"\ncreated-by = "pooldeck"\npackages = {entries}\n'
-            )
-            arguments = [
-                "pip",
-                "install",
-                "--preview-features",
-                "pylock",
-                "--python",
-                prefix / "bin/python",
-                "-r",
-                "pylock.toml",
-            ]
-            tools.uv("Installing the PyPI packages", arguments, folder, env, locks, echo=True)
+            tools.write_pylock(folder, list(map(_pylock_entry, pypi)))
+            filling = ["pip", "install", "--preview-features", "pylock", "--python", prefix / "bin/python"]
+            tools.uv("Installing the PyPI packages", [*filling, "-r", "pylock.toml"], folder, env, locks, echo=True)
     return _activation(prefix) if conda else {"VIRTUAL_ENV": str(prefix)}
 
 

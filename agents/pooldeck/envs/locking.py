@@ -21,8 +21,7 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 def fingerprint(declared: Declaration, settings: Settings) -> str:
     """It changes with whatever would change the lock, apart from the target and new releases."""
-    folders = [Path(folder.partition("[")[0]) for folder in declared.folders]
-    projects = [file.read_bytes() for folder in folders for name in _PROJECT_FILES if (file := folder / name).is_file()]
+    projects = [file.read_bytes() for folder in _folders(declared) for file in _project_files(folder)]
     extras = [folder.partition("[")[2] for folder in declared.folders]
     essence = replace(credentials.public(declared), name="", files={}, notices=[], folders=_import_paths(declared))
     channel = credentials.scrub(settings.channel)
@@ -38,8 +37,8 @@ def solve(declared: Declaration, target: Target, settings: Settings, cache: Path
     empty = Lock(fingerprint(declared, settings), target, image=declared.image, variables=declared.variables)
     if declared.image:
         return empty
-    for folder in (Path(folder.partition("[")[0]) for folder in declared.folders):
-        if not any((folder / name).is_file() for name in _PROJECT_FILES):
+    for folder in _folders(declared):
+        if not _project_files(folder):
             raise PooldeckError(f"{folder} has no pyproject.toml or setup.py. If it is a git submodule, check it out.")
     conda, moved, notices, python = [], [], [], target.python
     if declared.conda or not (python and _specifier(declared.python).contains(python)):
@@ -87,9 +86,17 @@ def _provided(conda: list[Package]) -> dict[str, str]:
     return provided
 
 
+def _folders(declared: Declaration) -> list[Path]:
+    """Without their extras."""
+    return [Path(folder.partition("[")[0]) for folder in declared.folders]
+
+
+def _project_files(folder: Path) -> list[Path]:
+    return [file for name in _PROJECT_FILES if (file := folder / name).is_file()]
+
+
 def _import_paths(declared: Declaration) -> list[str]:
-    folders = (Path(folder.partition("[")[0]) for folder in declared.folders)
-    return [os.path.relpath(folder / "src" if (folder / "src").is_dir() else folder) for folder in folders]
+    return [os.path.relpath(folder / "src" if (folder / "src").is_dir() else folder) for folder in _folders(declared)]
 
 
 def _notices(declared: Declaration, lock: Lock) -> list[str]:

@@ -73,16 +73,8 @@ def _mirrored(url: str) -> str:
 def _indexes(declared: Declaration, settings: Settings) -> list[Index]:
     indexes = list(declared.indexes)
     # Only one index has a pin such as 2.4.0+cu121.
-    variant = next(
-        (
-            found
-            for text in declared.pypi
-            if text.lower().startswith("torch")
-            and "://" not in text
-            and (found := torch_builds.variant_of_version(text))
-        ),
-        "",
-    )
+    pins = (text for text in declared.pypi if text.lower().startswith("torch") and "://" not in text)
+    variant = next(filter(None, map(torch_builds.variant_of_version, pins)), "")
     is_served = any(
         one.role != "explicit" or torch_builds.variant_of_index(one.url) == variant
         for one in indexes
@@ -113,8 +105,7 @@ def _write_inputs(folder: Path, declared: Declaration, provided: Mapping[str, st
         (folder / name).write_text("".join(f"{line}\n" for line in lines))
         arguments += ([name] if name.endswith(".in") else [f"--{name}", name]) if lines else []
     # uv prefers the versions in the file that it is to write.
-    known = [{"name": name, "version": version} for name, version in provided.items()]
-    (folder / "pylock.toml").write_text(f'lock-version = "1.0"\ncreated-by = "uv"\npackages = {tools.toml(known)}\n')
+    tools.write_pylock(folder, [{"name": name, "version": version} for name, version in provided.items()])
     options = [option.replace("--trusted-host", "--allow-insecure-host") for option in declared.options]
     return [
         *arguments,

@@ -58,7 +58,7 @@ def work(what: str, verb: str, request: dict[str, Any], env: dict[str, str], loc
 @contextlib.contextmanager
 def workshop(cache: Path, texts: Sequence[str]) -> Iterator[tuple[Path, dict[str, str]]]:
     """A private folder, and variables through which tools get the credentials in `texts`, unseen by `ps`."""
-    with tempfile.TemporaryDirectory(prefix="pooldeck-") as name:
+    with tempfile.TemporaryDirectory(prefix="pooldeck-") as folder:
         env = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "CONDA_PREFIX")}
         env |= {"UV_CACHE_DIR": str(cache / "uv"), "UV_PYTHON_DOWNLOADS": "never", "GIT_TERMINAL_PROMPT": "0"}
         env |= {"NO_COLOR": "1", "UV_NO_PROGRESS": "1", "UV_NO_WRAP": "1"}
@@ -67,10 +67,10 @@ def workshop(cache: Path, texts: Sequence[str]) -> Iterator[tuple[Path, dict[str
         )
         if logins := credentials.logins(texts):
             own = Path(env.get("NETRC") or Path.home() / ".netrc")
-            netrc = Path(name, "netrc")
+            netrc = Path(folder, "netrc")
             netrc.write_text(credentials.as_netrc(logins) + (own.read_text() if own.is_file() else ""))
             env["NETRC"] = str(netrc)
-        yield Path(name), env
+        yield Path(folder), env
 
 
 def toml(value: Any) -> str:
@@ -99,6 +99,10 @@ def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tu
     }
     project = {"name": "declared", "version": "0", "dependencies": [text for text, _, _ in pinned]}
     (folder / "pyproject.toml").write_text(f"project = {toml(project)}\ntool = {toml({'uv': uv})}\n")
+
+
+def write_pylock(folder: Path, packages: list[dict[str, Any]]) -> None:
+    (folder / "pylock.toml").write_text(f'lock-version = "1.0"\ncreated-by = "pooldeck"\npackages = {toml(packages)}\n')
 
 
 def uv(
