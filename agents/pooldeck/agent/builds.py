@@ -85,18 +85,15 @@ class Build:
 
     async def _read(self, pipe: asyncio.StreamReader) -> None:
         decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
-        while True:
-            data = await pipe.read(65536)
+        while data := await pipe.read(65536):
             # Whole lines, so that no password is cut in two.
-            whole, newline, rest = (
-                (rest[-REPORT_CHARS:] + decoder.decode(data)).rpartition("\n") if data else (rest, "", "")
-            )
-            if len(self._log) < BUILD_LOG_CHARS:
-                self._log = (self._log + storable(credentials.scrub(self._masker.whole(whole + newline))))[
-                    :BUILD_LOG_CHARS
-                ]
-            if not data:
-                return
+            lines, newline, rest = (rest[-REPORT_CHARS:] + decoder.decode(data)).rpartition("\n")
+            self._append(lines + newline)
+        self._append(rest)
+
+    def _append(self, text: str) -> None:
+        if room := BUILD_LOG_CHARS - len(self._log):
+            self._log += storable(credentials.scrub(self._masker.whole(text)))[:room]
 
     async def follow(self, attempt: str, api: Api, is_wanted: Callable[[], bool]) -> Any:
         """Its result, or None if the attempt is no longer wanted. The last to leave stops it."""
@@ -132,6 +129,5 @@ class Build:
             error = None if self.outcome.cancelled() else self.outcome.exception()
             state = "cancelled" if self.outcome.cancelled() else "failed" if error else "completed"
         report = BuildReport(self._id, self._kind, state, sent, self._log[sent : sent + REPORT_CHARS], str(error or ""))
-        return (await asyncio.to_thread(api.post, f"attempts/{attempt}/builds/", **dataclasses.asdict(report)))[
-            "offset"
-        ]
+        answer = await asyncio.to_thread(api.post, f"attempts/{attempt}/builds/", **dataclasses.asdict(report))
+        return answer["offset"]
