@@ -66,36 +66,40 @@ def submit(
 
     The upload honours .gitignore and holds up to 200 MB.
     """
-    api, project, code, git = connect(), clean_name(project, "project"), None, None
-    request: dict[str, Any] = {
-        "gpus": gpus,
-        "nodes": nodes,
-        "gpu_type": gpu_type,
-        "cpus": cpus,
-        "mode": clean_mode(mode),
-        "priority": priority,
-        "retries": retries,
-        "memory_bytes": parse_bytes(memory) if memory else None,
-        "output_path": output_path and (output_path if output_path[0] == "~" else str(Path(output_path).absolute())),
-    }
-    request |= {"image": image, "allow_incompatible": allow_incompatible or None}
+    api, project = connect(), clean_name(project, "project")
+    size: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "gpu_type": gpu_type, "cpus": cpus}
+    size["memory_bytes"] = parse_bytes(memory) if memory else None
+    request = size | {"mode": clean_mode(mode), "priority": priority, "retries": retries, "image": image}
+    request |= {"output_path": output_path and _absolute(output_path), "allow_incompatible": allow_incompatible or None}
     if env:
-        sizes = {name: request[name] for name in ("gpus", "nodes", "gpu_type", "cpus", "memory_bytes")}
-        request |= environments.for_job(api, project, env, image, as_json, pool=pool, **sizes)
-    if not no_upload:
-        from pooldeck.cli import code_archive
-
-        if pool:
-            # A misspelt pool should not cost an upload.
-            api.get(f"pools/{clean_name(pool, 'pool')}/")
-        code, file_count = code_archive.upload(api, project, Path.cwd())
-        git = _git_state()
-    request |= {"code_sha256": code, "git": git}
+        request |= environments.for_job(api, project, env, image, as_json, pool=pool, **size)
+    code, file_count = ({}, 0) if no_upload else _upload_folder(api, project, pool)
+    request |= code
     run = api.post("jobs/", id=str(uuid.uuid4()), command=command, flow=name, pool=pool, project=project, **request)
     if not as_json:
         uploaded = "" if no_upload else f" with {counted(file_count, 'file')}"
         print(f"Run {run['number']} submitted to pool {run['pool']}{uploaded}: {run['url']}", flush=True)
     see_through(api, run, wait, as_json)
+
+
+def _absolute(path: str) -> str:
+    """`~` is left for the node, whose account may have another home."""
+    return path if path.startswith("~") else str(Path(path).absolute())
+
+
+def _upload_folder(api: Api, project: str, pool: str | None) -> tuple[dict[str, Any], int]:
+    """Return what a job's request says of its code, and the number of files."""
+    from pooldeck.cli import code_archive
+    from pooldeck.sdk import provenance, secrets
+
+    if pool:
+        # A misspelt pool should not cost an upload.
+        api.get(f"pools/{clean_name(pool, 'pool')}/")
+    sha256, file_count = code_archive.upload(api, project, Path.cwd())
+    # The upload holds no repository, so the task could not tell its state.
+    secrets.learn_environment()
+    git = provenance.git(Path.cwd())
+    return {"code_sha256": sha256, "git": git and {**vars(git), "diff": storable(git.diff)}}, file_count
 
 
 def clean_mode(text: str) -> str:
@@ -113,15 +117,6 @@ def see_through(api: Api, run: Run, wait: bool, as_json: bool, final_path: str =
         print_json(run)
     else:
         following.warn(run["warnings"])
-
-
-def _git_state() -> dict[str, Any] | None:
-    """The upload holds no repository, so the task could not tell."""
-    from pooldeck.sdk import provenance, secrets
-
-    secrets.learn_environment()
-    git = provenance.git(Path.cwd())
-    return {**vars(git), "diff": storable(git.diff)} if git else None
 
 
 def rerun(
