@@ -154,7 +154,7 @@ def _may_apply(found: Requirement, environment: dict[str, str]) -> bool:
     try:
         return found.marker is None or found.marker.evaluate(environment)
     except (ValueError, KeyError):
-        # It parses but means nothing, as python_version ~= "3" does. uv ignores such a marker.
+        # It parses but means nothing, as python_version ~= "3" does. The solver has the last word.
         return True
 
 
