@@ -58,7 +58,7 @@ def work(what: str, verb: str, request: dict[str, Any], env: dict[str, str], loc
 @contextlib.contextmanager
 def workshop(cache: Path, texts: Sequence[str]) -> Iterator[tuple[Path, dict[str, str]]]:
     """A private folder, and variables through which tools get the credentials in `texts`, unseen by `ps`."""
-    with tempfile.TemporaryDirectory(prefix="pooldeck-") as name:
+    with tempfile.TemporaryDirectory(prefix="pooldeck-") as folder:
         env = {name: value for name, value in os.environ.items() if name not in ("VIRTUAL_ENV", "CONDA_PREFIX")}
         env |= {"UV_CACHE_DIR": str(cache / "uv"), "UV_PYTHON_DOWNLOADS": "never", "GIT_TERMINAL_PROMPT": "0"}
         env |= {"NO_COLOR": "1", "UV_NO_PROGRESS": "1", "UV_NO_WRAP": "1"}
@@ -67,10 +67,10 @@ def workshop(cache: Path, texts: Sequence[str]) -> Iterator[tuple[Path, dict[str
         )
         if logins := credentials.logins(texts):
             own = Path(env.get("NETRC") or Path.home() / ".netrc")
-            netrc = Path(name, "netrc")
+            netrc = Path(folder, "netrc")
             netrc.write_text(credentials.as_netrc(logins) + (own.read_text() if own.is_file() else ""))
             env["NETRC"] = str(netrc)
-        yield Path(name), env
+        yield Path(folder), env
 
 
 def toml(value: Any) -> str:
@@ -82,10 +82,12 @@ def toml(value: Any) -> str:
 def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tuple[str, str, str]] = ()) -> None:
     """Earlier indexes go first. `pinned` holds a requirement, its package's name and its index."""
     default = next((one for one in indexes if one.role == "default"), None)
-    listed = [one for one in indexes if one.role in ("extra", "explicit") or one is default]
+    sources = {url for _, _, url in pinned}
+    listed = [one for one in indexes if one.role in ("extra", "explicit") or one is default or one.url in sources]
     names = {one.url: f"index-{number}" for number, one in enumerate(listed)}
     tables = [
         {"name": names[one.url], "url": one.url, "default": one is default, "explicit": one.role == "explicit"}
+        | ({"format": "flat"} if one.role == "links" else {})
         # PyTorch's index answers 403 for what it lacks.
         | ({"ignore-error-codes": [403]} if one.url.startswith("http://127.0.0.1:") else {})
         for one in {one.url: one for one in listed}.values()
@@ -97,6 +99,10 @@ def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tu
     }
     project = {"name": "declared", "version": "0", "dependencies": [text for text, _, _ in pinned]}
     (folder / "pyproject.toml").write_text(f"project = {toml(project)}\ntool = {toml({'uv': uv})}\n")
+
+
+def write_pylock(folder: Path, packages: list[dict[str, Any]]) -> None:
+    (folder / "pylock.toml").write_text(f'lock-version = "1.0"\ncreated-by = "pooldeck"\npackages = {toml(packages)}\n')
 
 
 def uv(
