@@ -6,7 +6,7 @@ from django.test import Client
 from django.utils import timezone
 
 from pooldeck_server.accounts import actions, throttling
-from pooldeck_server.accounts.models import PasswordAttempt, SignInLink, Token
+from pooldeck_server.accounts.models import PasswordAttempt, SignInLink, Token, User
 from pooldeck_server.pools.actions import create_join_token
 from tests.support.cluster import api_of, api_with, browser_of
 from tests.support.routes import every_route
@@ -212,3 +212,17 @@ def test_guesses_from_many_addresses_or_at_many_users_are_limited_too(cluster, a
         throttling.count_attempt(f"user-{number}", "192.0.2.9", cluster.now)
     assert (guess(password="right").status_code, guess("bob", address="192.0.2.9").status_code) == (429, 429)
     assert Client().get(f"/sign-in/link/?token={actions.create_sign_in_link(cluster.admin, ada)}").url == "/"
+
+
+@pytest.mark.parametrize("username", ["ADA", "\uff41\uff44\uff41", "\uff21\uff24\uff21"], ids=ascii)
+def test_a_name_is_taken_in_any_case_and_in_full_width_letters(cluster, username):
+    cluster.add_user("ada")
+    assert cluster.api.post("/api/v1/users/", {"username": username}).status_code == 409
+
+
+def test_changing_a_users_rights_keeps_a_password_that_was_set_meanwhile(cluster):
+    user = cluster.add_user("ada").user
+    User.objects.filter(pk=user.pk).update(password="newer")
+    actions.update_user(cluster.admin, user, is_admin=True, is_active=True, unix_account="ada")
+    user.refresh_from_db()
+    assert (user.password, user.is_superuser, user.is_staff, user.unix_account) == ("newer", True, True, "ada")

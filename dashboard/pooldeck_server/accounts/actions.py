@@ -33,6 +33,7 @@ def ensure_first_admin() -> User:
 @transaction.atomic
 def create_user(caller: Caller, username: str, *, is_admin: bool = False, unix_account: str = "") -> User:
     caller.require_admin()
+    username = User.normalize_username(username)
     if User.objects.filter(username__iexact=username).exists():
         raise Conflict(f"There is already a user {username}. Choose another name.")
     return User.objects.create_user(username, is_superuser=is_admin, is_staff=is_admin, unix_account=unix_account)
@@ -45,7 +46,7 @@ def update_user(caller: Caller, user: User, *, is_admin: bool, is_active: bool, 
         raise Conflict("You cannot take away your own access. Ask another admin.")
     user.is_superuser = user.is_staff = is_admin
     user.is_active, user.unix_account = is_active, unix_account
-    user.save()
+    user.save(update_fields=["is_superuser", "is_staff", "is_active", "unix_account"])
     live.changed(live.ACCESS)
 
 
