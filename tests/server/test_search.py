@@ -147,6 +147,12 @@ def test_a_csv_has_every_value_and_no_formula(cluster):
     assert (chosen[0].endswith("size_bytes,count(metrics.loss)"), chosen[1].endswith(",1")) == (True, True)
 
 
+def test_only_ascii_letters_spell_a_statistic_or_a_unit(cluster, runs):
+    """Python would take these for a capital i and a small s."""
+    assert "No run has" in cluster.get("runs/", sort="M\u0130N(val/acc)")["warnings"][0]
+    assert cluster.api.get("/api/v1/runs/", {"filter": "duration > 5\u017f"}).json()["code"] == "bad_filter"
+
+
 @pytest.mark.parametrize(
     "odd", ["\0", "\ud7ff", "1e999", "9" * 400, "-", "min()", "params.", "%", "0001-01-01", "9999-12-31"], ids=ascii
 )

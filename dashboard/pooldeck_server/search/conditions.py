@@ -34,7 +34,7 @@ _LOOKUP_TYPES = {
     "gte": lookups.GreaterThanOrEqual,
 }
 _CHOICES = {"state": State.values, "kind": Run.Kind.values}
-_SPAN = re.compile(r"(\d{1,4}(?:\.\d{1,6})?)\s*([smhdw])", re.IGNORECASE)
+_SPAN = re.compile(r"(\d{1,4}(?:\.\d{1,6})?)\s*([smhdw])", re.IGNORECASE | re.ASCII)
 _SPAN_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 

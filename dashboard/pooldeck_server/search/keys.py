@@ -50,7 +50,7 @@ _PATHS = {
     "started": "started_at",
     "ended": "ended_at",
 }
-_STATISTIC_OF = re.compile(rf"({'|'.join(STATISTICS)})\((.+)\)", re.IGNORECASE | re.DOTALL)
+_STATISTIC_OF = re.compile(rf"({'|'.join(STATISTICS)})\((.+)\)", re.IGNORECASE | re.ASCII | re.DOTALL)
 
 
 @dataclass(frozen=True)
