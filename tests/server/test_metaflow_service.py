@@ -29,6 +29,11 @@ def test_ids_are_given_out_or_chosen_and_a_repeat_is_a_conflict(cluster):
     assert flow.request("GET", f"{flow.path}/steps/start/tasks/999").status_code == 404
 
 
+def test_a_run_cannot_take_the_id_of_an_attempt(cluster):
+    new = {"id": cluster.script().opening["attempt"], "reports_exit": True}
+    assert PlayedFlow(cluster).request("POST", "flows/Flow/run", new).status_code == 409
+
+
 def test_artifacts_are_those_of_the_last_attempt_unless_one_is_named(cluster):
     flow = PlayedFlow(cluster)
     task = flow.task("start")

@@ -15,7 +15,7 @@ from pooldeck_server.accounts.models import Project, Role
 from pooldeck_server.errors import Conflict, Refused
 from pooldeck_server.runs import descriptions
 from pooldeck_server.runs import selectors as runs
-from pooldeck_server.runs.models import Flow, Run, Task
+from pooldeck_server.runs.models import Attempt, Flow, Run, Task
 from pooldeck_server.steps import files, inference, selectors
 from pooldeck_server.steps.models import FlowRun, Step, StepTask
 
@@ -70,7 +70,7 @@ def add_run(caller: Caller, project: Project, flow_name: str, new: NewFlowRun, n
     earlier = selectors.flow_runs(project, flow_name).filter(**({"name": name} if name else {"run__uuid": uuid}))
     if found := earlier.first():
         return found, False
-    if Run.objects.filter(uuid=uuid).exists():
+    if Run.objects.filter(uuid=uuid).exists() or Attempt.objects.filter(uuid=uuid).exists():
         raise Conflict("Another run has that id. Make a new one.")
     if len(new.system_tags) > limits.TAGS or any(len(tag) > limits.TAG_CHARS for tag in new.system_tags):
         raise Refused(f"A run has up to {limits.TAGS} system tags, of up to {limits.TAG_CHARS} characters.")
