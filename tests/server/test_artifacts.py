@@ -1,8 +1,11 @@
 import hashlib
+import io
 
 import pytest
+from PIL import Image
 
 from pooldeck_server.storage import actions as storage
+from pooldeck_server.storage.stores import DiskStore
 from tests.support.cluster import api_of, browser_of, downloaded
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
@@ -67,6 +70,26 @@ def test_a_newer_file_replaces_the_older_and_frees_it_while_steps_stay_apart(clu
 def test_a_bad_upload_is_refused(script, name, fields, words):
     response = script.upload(name, b"text", **fields)
     assert (response.status_code, words in response.json()["detail"], script.shown["artifact_count"]) == (400, True, 0)
+
+
+def test_text_that_starts_like_a_bitmap_is_no_image(script):
+    bitmap = io.BytesIO()
+    Image.new("RGB", (2, 2)).save(bitmap, "BMP")
+    assert script.upload("picture", bitmap.getvalue()).json()["media_type"] == "image/bmp"
+    assert script.upload("people.csv", b"BMI,age\n22.5,30\n24.0,41\n").json()["media_type"] == "text/csv"
+
+
+def test_an_upload_holds_no_database_connection_while_it_is_hashed_or_written(script, monkeypatch):
+    events = []
+
+    def noted(name, function):
+        return lambda *arguments: events.append(name) or function(*arguments)
+
+    monkeypatch.setattr(storage, "let_go", noted("let go", lambda: None))
+    monkeypatch.setattr(hashlib, "file_digest", noted("hash", hashlib.file_digest))
+    monkeypatch.setattr(DiskStore, "write", noted("write", DiskStore.write))
+    script.upload("weights.bin", b"weights")
+    assert events == ["let go", "hash", "let go", "write"]
 
 
 def test_a_download_can_be_resumed_and_revalidated(cluster, script):

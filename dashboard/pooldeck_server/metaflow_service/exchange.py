@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from pooldeck.protocol import steps
 from pooldeck.protocol.records import Facts, load, parse_object
-from pooldeck_server import writer
+from pooldeck_server import database, writer
 from pooldeck_server.environments.selectors import locks
 from pooldeck_server.errors import Refused
 from pooldeck_server.metaflow_service.base import Call, route
@@ -111,6 +111,7 @@ def _upload(call: Call, path: str) -> Any:
     files.check_size(place, content.seek(0, io.SEEK_END))
     content.seek(0)
     meta = load(Facts, parse_object(query["meta"])) if query.get("meta") else None
+    database.let_go()
     files.check(place, content, meta)
     sha256 = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
     content.seek(0)

@@ -12,7 +12,7 @@ from django.utils import timezone
 from pooldeck.errors import PooldeckError
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role
-from pooldeck_server.database import batched
+from pooldeck_server.database import batched, let_go
 from pooldeck_server.errors import Refused
 from pooldeck_server.storage.models import Blob, Discard
 from pooldeck_server.storage.selectors import is_in_store
@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 # For an upload to finish, and for its run to follow.
 HOLD = timedelta(days=1)
-_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif", b"BM": "image/bmp"}
+_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+# After "BM", with which texts start too, comes the size of one of the format's headers.
+_BMP_HEADER_BYTES = (12, 16, 40, 52, 56, 64, 108, 124)
 
 
 def store(caller: Caller, project: Project, sha256: str, content: IO[bytes]) -> Blob:
@@ -30,6 +32,7 @@ def store(caller: Caller, project: Project, sha256: str, content: IO[bytes]) -> 
     caller.require_role(project, Role.MEMBER)
     image_type = _image_type(content.read(1024))
     content.seek(0)
+    let_go()
     if hashlib.file_digest(content, "sha256").hexdigest() != sha256:  # type: ignore[call-overload]
         raise Refused("The upload does not match its hash. Send it again.")
     size_bytes = content.seek(0, 2)
@@ -41,6 +44,7 @@ def store(caller: Caller, project: Project, sha256: str, content: IO[bytes]) -> 
         filter(None, [settings.STORAGE, str(project.pk), sha256[:2], f"{sha256}-{secrets.token_hex(4)}"])
     )
     unfinished = Discard.objects.create(location=location, due_at=timezone.now() + HOLD)
+    let_go()
     try:
         store_at(location).write(location, content)
         with transaction.atomic():
@@ -72,6 +76,8 @@ def release(blob: Blob) -> None:
 def _image_type(head: bytes) -> str:
     if head.startswith(b"RIFF") and head[8:12] == b"WEBP":
         return "image/webp"
+    if head.startswith(b"BM") and int.from_bytes(head[14:18], "little") in _BMP_HEADER_BYTES:
+        return "image/bmp"
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<svg", b"<?xml", b"<!DOCTYPE svg")) and b"<svg" in head:
         return "image/svg+xml"
     return next((kind for magic, kind in _IMAGE_TYPES.items() if head.startswith(magic)), "")
