@@ -3,6 +3,7 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from pooldeck.protocol.records import storable
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Token, User
 from pooldeck_server.database import quick_filter
@@ -15,7 +16,8 @@ def projects(caller: Caller) -> QuerySet[Project]:
 
 def project_named(caller: Caller, name: str) -> Project:
     """By name or id."""
-    project = next((one for one in quick_filter(Project, name=name.strip().lower()) if caller.role_in(one.pk)), None)
+    named = quick_filter(Project, name=storable(name).strip().lower())
+    project = next((one for one in named if caller.role_in(one.pk)), None)
     with contextlib.suppress(ValueError):
         identity = UUID(name.strip())
         project = projects(caller).filter(uuid=identity).first() or project

@@ -12,6 +12,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins
 from rest_framework.decorators import action, api_view, permission_classes
+from rest_framework.parsers import BaseParser, JSONParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -42,6 +43,15 @@ def _loaded(kind: type[T], content: Any) -> T:
         raise Refused(f"{error}. docs/protocol.md has the format.") from None
 
 
+class _LockParser(BaseParser):
+    """DRF holds a `JSONParser` to Django's limit on bodies. A lock has a higher one, in `serving/body_limit.py`."""
+
+    media_type = "application/json"
+
+    def parse(self, *arguments: Any, **options: Any) -> Any:
+        return JSONParser().parse(*arguments, **options)
+
+
 class EnvironmentFilter(django_filters.FilterSet):
     project = django_filters.CharFilter("project__name", lookup_expr="iexact")
 
@@ -69,6 +79,7 @@ class LockViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Lock.objects.none()
     serializer_class = shapes.LockSerializer
     filterset_class = LockFilter
+    parser_classes = [_LockParser]
     lookup_value_regex = _NUMBER
 
     def get_queryset(self) -> QuerySet[Lock]:
