@@ -12,7 +12,7 @@ from pooldeck_server.accounts import actions, selectors
 from pooldeck_server.accounts.links import sign_in_path
 from pooldeck_server.accounts.models import Project, Token, User
 from pooldeck_server.api.authentication import caller_of
-from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet, absolute_url
+from pooldeck_server.api.base import NAME_IN_URL, NUMBER_IN_URL, CallerViewSet, absolute_url
 from pooldeck_server.api.shapes import accounts as shapes
 from pooldeck_server.runs import selectors as runs
 
@@ -89,7 +89,7 @@ class TokenViewSet(mixins.ListModelMixin, CallerViewSet):
 
     queryset = Token.objects.none()
     serializer_class = shapes.TokenSerializer
-    lookup_value_regex = r"[0-9]{1,18}"
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Token]:
         return selectors.tokens(self.caller)

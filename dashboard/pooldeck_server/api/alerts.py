@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.alerts import actions, selectors
 from pooldeck_server.alerts.models import Delivery, Kind, Recipient
-from pooldeck_server.api.base import CallerViewSet, Input, absolute_url, one_of
+from pooldeck_server.api.base import NUMBER_IN_URL, CallerViewSet, Input, absolute_url, one_of
 
 
 class RecipientSerializer(serializers.ModelSerializer):
@@ -30,7 +30,7 @@ class RecipientSerializer(serializers.ModelSerializer):
 class NewRecipient(Input):
     address = serializers.CharField(max_length=actions.ADDRESS_CHARS, help_text="Of e-mail, or a webhook's URL.")
     kinds = serializers.ListField(
-        child=serializers.ChoiceField(Kind.values, error_messages=one_of(tuple(Kind.values))),
+        child=serializers.ChoiceField(Kind.values, error_messages=one_of(Kind.values)),
         required=False,
         max_length=100,
         help_text="Default: all that the caller may get.",
@@ -54,7 +54,7 @@ class SentAlertSerializer(serializers.ModelSerializer):
 class RecipientViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Recipient.objects.none()
     serializer_class = RecipientSerializer
-    lookup_value_regex = r"[0-9]{1,18}"
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Recipient]:
         return selectors.recipients(self.caller)

@@ -7,7 +7,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from pooldeck_server.api.base import BINARY, RUN_ID, CallerViewSet, body_of
+from pooldeck_server.api.base import BINARY, NUMBER_IN_URL, RUN_ID, CallerViewSet, body_of
 from pooldeck_server.api.shapes import artifacts as shapes
 from pooldeck_server.artifacts import actions, selectors
 from pooldeck_server.artifacts.models import Artifact
@@ -49,7 +49,7 @@ class RunArtifacts(CallerViewSet):
 class ArtifactViewSet(CallerViewSet):
     queryset = Artifact.objects.none()
     serializer_class = shapes.ArtifactSerializer
-    lookup_value_regex = "[0-9]{1,18}"
+    lookup_value_regex = NUMBER_IN_URL
 
     def retrieve(self, request: Request, pk: str) -> Response:
         return Response(self.get_serializer(selectors.artifact(self.caller, int(pk))).data)

@@ -1,12 +1,10 @@
 """What the API's views and serializers share."""
 
-import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from django.conf import settings
-from django.core.handlers.asgi import ASGIRequest
 from django.db.models import QuerySet
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter
@@ -16,14 +14,17 @@ from rest_framework.response import Response
 
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.api.authentication import caller_of
+from pooldeck_server.storage.uploads import spooled_body
 
 # Names may hold dots, which DRF's default pattern refuses.
 NAME_IN_URL = "[^/]+"
+# It must fit in 64 bits.
+NUMBER_IN_URL = "[0-9]{1,18}"
 RUN_ID = OpenApiParameter("id", str, OpenApiParameter.PATH, description="The run's id or number.")
 BINARY = {(200, "application/octet-stream"): OpenApiTypes.BINARY}
 
 
-def one_of(choices: tuple[str, ...]) -> dict[str, Any]:
+def one_of(choices: Iterable[str]) -> dict[str, Any]:
     return {"invalid_choice": f"Use one of {', '.join(choices)}."}
 
 
@@ -69,6 +70,4 @@ def absolute_url(request: Request, path: str) -> str:
 
 
 def body_of(request: Request) -> IO[bytes]:
-    """Under ASGI, the file into which Django has spooled it, which saves a copy of a large upload."""
-    body = request._request._stream
-    return body if isinstance(request._request, ASGIRequest) else io.BytesIO(body.read())
+    return spooled_body(request._request)

@@ -22,7 +22,7 @@ from pooldeck.protocol.records import Malformed, load
 from pooldeck_server import writer
 from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.api.authentication import IsNode, caller_of
-from pooldeck_server.api.base import CallerViewSet
+from pooldeck_server.api.base import NUMBER_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes import environments as shapes
 from pooldeck_server.backends import preparation
 from pooldeck_server.environments import actions, selectors
@@ -32,7 +32,6 @@ from pooldeck_server.runs.models import Attempt
 from pooldeck_server.scheduling import admission, baking, fitness
 
 T = TypeVar("T")
-_NUMBER = "[0-9]{1,17}"
 _OBJECTS = extend_schema(request=OpenApiTypes.OBJECT, responses=OpenApiTypes.OBJECT)
 
 
@@ -80,7 +79,7 @@ class LockViewSet(mixins.ListModelMixin, CallerViewSet):
     serializer_class = shapes.LockSerializer
     filterset_class = LockFilter
     parser_classes = [_LockParser]
-    lookup_value_regex = _NUMBER
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Lock]:
         return selectors.locks(self.caller)
@@ -111,7 +110,7 @@ class BuildViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Build.objects.none()
     serializer_class = shapes.BuildSerializer
     filterset_class = BuildFilter
-    lookup_value_regex = _NUMBER
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Build]:
         return selectors.builds(self.caller).defer("log")

@@ -8,7 +8,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from pooldeck_server.api.base import CallerViewSet
+from pooldeck_server.api.base import NUMBER_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes.gpus import MeasurementSerializer, NodeGpuSerializer
 from pooldeck_server.api.shapes.pools import NewCordon
 from pooldeck_server.errors import NotFound
@@ -20,7 +20,7 @@ from pooldeck_server.pools.models import Gpu
 class GpuViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
     serializer_class = NodeGpuSerializer
     filterset_class = GpuFilter
-    lookup_value_regex = r"[0-9]{1,18}"
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Gpu]:
         return selectors.gpus().order_by("-pk")

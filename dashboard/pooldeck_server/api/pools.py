@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.selectors import project_named, user_named
 from pooldeck_server.api.authentication import HasAnyToken, caller_of
-from pooldeck_server.api.base import NAME_IN_URL, CallerViewSet
+from pooldeck_server.api.base import NAME_IN_URL, NUMBER_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes import pools as shapes
 from pooldeck_server.api.shapes.accounts import IssuedTokenSerializer
 from pooldeck_server.api.shapes.telemetry import SeriesRange, SeriesSerializer
@@ -81,7 +81,7 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
         return Response(shapes.NodeShapeSerializer(shape).data, 201)
 
     @extend_schema(parameters=[OpenApiParameter("shape", int, OpenApiParameter.PATH)])
-    @action(detail=True, methods=["DELETE"], url_path=r"shapes/(?P<shape>[0-9]{1,18})")
+    @action(detail=True, methods=["DELETE"], url_path=f"shapes/(?P<shape>{NUMBER_IN_URL})")
     def forget_shape(self, request: Request, name: str, shape: str) -> Response:
         actions.forget_shape(self.caller, self.get_object(), int(shape))
         return Response(status=204)
@@ -114,7 +114,7 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
 class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
     serializer_class = shapes.NodeSerializer
     filterset_class = NodeFilter
-    lookup_value_regex = r"[0-9]{1,18}"
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Node]:
         return selectors.nodes().order_by("-pk")

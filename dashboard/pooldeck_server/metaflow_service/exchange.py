@@ -1,14 +1,12 @@
 """Our extension's routes for metadata and files. docs/protocol.md describes them."""
 
 import base64
-import binascii
 import hashlib
 import io
 from datetime import datetime
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
-from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse
 from django.utils import timezone
 
@@ -24,16 +22,16 @@ from pooldeck_server.steps.models import FlowRun
 from pooldeck_server.steps.paths import place_of
 from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.downloads import blob_download
+from pooldeck_server.storage.uploads import spooled_body
+
+PARTS_PER_EXCHANGE = 3 * steps.PATHS_AT_ONCE
 
 
 @route("POST")
 def exchange(call: Call) -> Any:
     sent = call.body(steps.Exchange)
-    if (
-        len([*sent.files, *sent.notes, *sent.reuse, *sent.stat, *sent.read, *sent.children_of])
-        > 3 * steps.PATHS_AT_ONCE
-    ):
-        raise Refused(f"An exchange holds up to {3 * steps.PATHS_AT_ONCE:,} files, notes and paths.")
+    if len([*sent.files, *sent.notes, *sent.reuse, *sent.stat, *sent.read, *sent.children_of]) > PARTS_PER_EXCHANGE:
+        raise Refused(f"An exchange holds up to {PARTS_PER_EXCHANGE:,} files, notes and paths.")
     result: dict[str, Any] = {}
     if sent.files or sent.notes or sent.graph or sent.expected or sent.new_task or sent.reuse:
         new_files = [_unpacked(one) for one in sent.files]
@@ -51,7 +49,7 @@ def exchange(call: Call) -> Any:
 def _unpacked(sent: steps.FileWrite) -> files.NewFile:
     try:
         content = base64.b64decode(sent.content, validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise Refused("A file's content must be in base64.") from None
     if len(content) > steps.INLINE_BYTES:
         raise Refused(f"A file of over {steps.INLINE_BYTES:,} bytes is sent by itself, with PUT.")
@@ -104,10 +102,7 @@ def _upload(call: Call, path: str) -> Any:
     query, place = call.request.GET, place_of(path)
     run = call.run(query.get("flow", ""), query["run"]) if query.get("run") else None
     files.owner_of(call.caller, call.project, place, run)
-    # Under ASGI, Django has spooled it into a file.
-    content: IO[bytes] = (
-        call.request._stream if isinstance(call.request, ASGIRequest) else io.BytesIO(call.request.read())
-    )
+    content = spooled_body(call.request)
     files.check_size(place, content.seek(0, io.SEEK_END))
     content.seek(0)
     meta = load(Facts, parse_object(query["meta"])) if query.get("meta") else None

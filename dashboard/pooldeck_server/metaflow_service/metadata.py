@@ -85,7 +85,8 @@ def run_detail(call: Call, flow: str, run: str) -> Any:
 @route("PATCH")
 def tags(call: Call, flow: str, run: str) -> Any:
     change, found = call.body(_TagChange), call.run(flow, run)
-    return {"tags": writer.run(partial(actions.change_tags, call.caller, found, *vars(change).values()))}
+    work = partial(actions.change_tags, call.caller, found, change.tags_to_add, change.tags_to_remove)
+    return {"tags": writer.run(work)}
 
 
 @route("GET")

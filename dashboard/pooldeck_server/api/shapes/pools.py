@@ -146,9 +146,7 @@ class PoolEventSerializer(serializers.ModelSerializer):
 
 class NewPool(Input):
     name = serializers.CharField()
-    backend = serializers.ChoiceField(
-        Pool.Backend.values, required=False, error_messages=one_of(tuple(Pool.Backend.values))
-    )
+    backend = serializers.ChoiceField(Pool.Backend.values, required=False, error_messages=one_of(Pool.Backend.values))
     settings = serializers.DictField(required=False, help_text="Of its back end.")
 
 
