@@ -12,6 +12,7 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import mixins
 from rest_framework.decorators import action, api_view, permission_classes
+from rest_framework.parsers import BaseParser, JSONParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -21,7 +22,7 @@ from pooldeck.protocol.records import Malformed, load
 from pooldeck_server import writer
 from pooldeck_server.accounts.selectors import project_named
 from pooldeck_server.api.authentication import IsNode, caller_of
-from pooldeck_server.api.base import CallerViewSet
+from pooldeck_server.api.base import NUMBER_IN_URL, CallerViewSet
 from pooldeck_server.api.shapes import environments as shapes
 from pooldeck_server.backends import preparation
 from pooldeck_server.environments import actions, selectors
@@ -31,7 +32,6 @@ from pooldeck_server.runs.models import Attempt
 from pooldeck_server.scheduling import admission, baking, fitness
 
 T = TypeVar("T")
-_NUMBER = "[0-9]{1,17}"
 _OBJECTS = extend_schema(request=OpenApiTypes.OBJECT, responses=OpenApiTypes.OBJECT)
 
 
@@ -40,6 +40,15 @@ def _loaded(kind: type[T], content: Any) -> T:
         return load(kind, content)
     except Malformed as error:
         raise Refused(f"{error}. docs/protocol.md has the format.") from None
+
+
+class _LockParser(BaseParser):
+    """DRF holds a `JSONParser` to Django's limit on bodies. A lock has a higher one, in `serving/body_limit.py`."""
+
+    media_type = "application/json"
+
+    def parse(self, *arguments: Any, **options: Any) -> Any:
+        return JSONParser().parse(*arguments, **options)
 
 
 class EnvironmentFilter(django_filters.FilterSet):
@@ -69,7 +78,8 @@ class LockViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Lock.objects.none()
     serializer_class = shapes.LockSerializer
     filterset_class = LockFilter
-    lookup_value_regex = _NUMBER
+    parser_classes = [_LockParser]
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Lock]:
         return selectors.locks(self.caller)
@@ -100,7 +110,7 @@ class BuildViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Build.objects.none()
     serializer_class = shapes.BuildSerializer
     filterset_class = BuildFilter
-    lookup_value_regex = _NUMBER
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Build]:
         return selectors.builds(self.caller).defer("log")
