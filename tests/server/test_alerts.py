@@ -147,6 +147,20 @@ def test_what_is_no_address_is_refused(cluster, mail, address):
     assert cluster.api.post(PATH, {"address": address}).status_code == 400
 
 
+def test_a_webhooks_url_may_not_hold_a_password_even_without_a_name(cluster):
+    assert cluster.api.post(PATH, {"address": "https://:s3cret@hooks.example/x"}).status_code == 400
+
+
+def test_an_address_that_mail_cannot_carry_is_that_recipients_trouble_alone(cluster, mail):
+    number = cluster.api.post(PATH, {"address": f"a@{60 * 'ü'}.example"}).json()["id"]
+    cluster.api.post(PATH, {"address": "b@example.com"})
+    assert cluster.api.post(f"{PATH}{number}/test/").status_code == 409
+    fail(cluster)
+    send(cluster)
+    assert [message["To"] for message in mail.messages] == ["b@example.com"]
+    assert "cannot be encoded" in Recipient.objects.get(pk=number).trouble
+
+
 def test_without_a_mail_server_the_setting_is_named(cluster):
     assert "POOLDECK_SMTP_URL" in cluster.api.post(PATH, {"address": "a@example.com"}).json()["detail"]
 

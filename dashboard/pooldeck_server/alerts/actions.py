@@ -71,7 +71,7 @@ def _addressed(address: str) -> Recipient:
     if re.match("https?://", address, re.IGNORECASE):
         try:
             url = urlsplit(address)
-            is_usable = url.hostname and url.port != 0 and not url.username
+            is_usable = url.hostname and url.port != 0 and "@" not in url.netloc
         except ValueError:
             is_usable = False
         if not (is_usable and re.fullmatch(f"[!-~]{{1,{ADDRESS_CHARS}}}", address)):

@@ -59,6 +59,9 @@ def _mail(address: str, alerts: Sequence[Alert], base: str) -> None:
         ).send()
     except (smtplib.SMTPException, OSError) as error:
         raise Conflict(f"The mail server did not take it: {str(error)[:200]}. Check POOLDECK_SMTP_URL.") from None
+    except ValueError:
+        # Its own words might quote a part of the password.
+        raise Conflict("This address, POOLDECK_MAIL_FROM or the mail server's login cannot be encoded.") from None
 
 
 def _plain(text: str) -> str:
