@@ -10,7 +10,7 @@ from django.apps import apps
 from pooldeck.protocol.tracking import Git
 from pooldeck_server.accounts.models import Project
 from pooldeck_server.storage import actions as storage
-from pooldeck_server.upkeep import retention
+from pooldeck_server.upkeep import deletion, retention
 from tests.support.cluster import api_of, api_with, browser_of
 
 
@@ -105,6 +105,27 @@ def test_retention_takes_files_then_runs_and_spares_the_kept_and_the_running(clu
     assert old.series("loss")["last"] == [1.0]
     assert "removed this run's files" in browser_of(cluster.admin).get(f"/runs/{old.number}/files/").text
     assert after(31) == (2, [b"kept", b"running"])
+
+
+def test_a_retention_longer_than_the_calendar_keeps_everything(cluster, settings):
+    cluster.finished()
+    settings.KEEP_ARTIFACTS_DAYS = settings.KEEP_RUNS_DAYS = 999_999
+    retention.apply(cluster.now)
+    assert cluster.get("runs/")["count"] == 1
+
+
+def test_a_run_that_is_tagged_keep_while_retention_works_is_spared(cluster, settings, monkeypatch):
+    numbers = [cluster.finished().number for _ in range(2)]
+    settings.KEEP_RUNS_DAYS = 30
+    monkeypatch.setattr(deletion, "RUNS_AT_ONCE", 1)
+
+    def tag_the_rest(_):
+        bulk(cluster.api, "tag", numbers, tags=["keep"])
+        return set()
+
+    monkeypatch.setattr(deletion.step_files, "forget", tag_the_rest)
+    retention.apply(cluster.now + timedelta(days=31))
+    assert cluster.get("runs/")["count"] == 1
 
 
 def test_a_run_is_repeated_with_its_code_and_settings_even_after_the_first_is_deleted(cluster, stored_files):

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from pooldeck_server import live
@@ -39,9 +39,10 @@ def _is_at_rest(run: Run) -> bool:
     return run.is_final and not selectors.open_attempts().filter(run=run).exclude(task__job=None).exists()
 
 
-def delete(run_ids: Sequence[int], now: datetime) -> int:
-    """Return how many have gone: one that was resumed meanwhile stays."""
-    count = sum(_delete_some(some, now) for some in batched(run_ids, RUNS_AT_ONCE))
+def delete(run_ids: Sequence[int], now: datetime, among: QuerySet[Run] | None = None) -> int:
+    """Return how many have gone: one that was resumed meanwhile stays, like one that is no longer `among` those."""
+    runs = Run.objects.all() if among is None else among
+    count = sum(_delete_some(runs.filter(pk__in=some), now) for some in batched(run_ids, RUNS_AT_ONCE))
     if count:
         _forget_unused()
         storage.remove_discarded(timezone.now(), FILES_AT_ONCE)
@@ -50,8 +51,8 @@ def delete(run_ids: Sequence[int], now: datetime) -> int:
 
 
 @transaction.atomic
-def _delete_some(run_ids: Sequence[int], now: datetime) -> int:
-    runs = list(filter(_is_at_rest, Run.objects.filter(pk__in=run_ids).defer("params", "notes")))
+def _delete_some(chosen: QuerySet[Run], now: datetime) -> int:
+    runs = list(filter(_is_at_rest, chosen.defer("params", "notes")))
     blob_ids = {run.code_id for run in runs} | set(Artifact.objects.filter(run__in=runs).values_list("blob", flat=True))
     blob_ids |= step_files.forget([run.pk for run in runs])
     DeletedRun.objects.bulk_create(DeletedRun(uuid=run.uuid) for run in runs)

@@ -13,16 +13,16 @@ from pooldeck_server.storage.models import Blob
 from pooldeck_server.upkeep import deletion
 
 KEEP_TAG = "keep"
+# Someone who means "for ever" may give more than the calendar reaches back.
+LONGEST_DAYS = 100_000
 
 
 def apply(now: datetime) -> None:
     if settings.KEEP_RUNS_DAYS:
-        deletion.delete(list(_older_than(settings.KEEP_RUNS_DAYS, now).values_list("pk", flat=True)), now)
+        old = _older_than(settings.KEEP_RUNS_DAYS, now)
+        deletion.delete(list(old.values_list("pk", flat=True)), now, among=old)
     if settings.KEEP_ARTIFACTS_DAYS:
-        for run in _older_than(settings.KEEP_ARTIFACTS_DAYS, now).filter(artifact_count__gt=0).only("uuid"):
-            with transaction.atomic():
-                artifacts.remove(run, run.artifacts.all(), now)
-                Run.objects.filter(pk=run.pk).update(artifacts_expired_at=now)
+        _expire_artifacts(_older_than(settings.KEEP_ARTIFACTS_DAYS, now), now)
     lapsed = Blob.objects.filter(kept_until__lte=now)
     if lapsed.exists():
         with transaction.atomic():
@@ -30,8 +30,16 @@ def apply(now: datetime) -> None:
             lapsed.update(kept_until=None)
 
 
+def _expire_artifacts(old: QuerySet[Run], now: datetime) -> None:
+    for run in old.filter(artifact_count__gt=0).only("uuid"):
+        with transaction.atomic():
+            # A first sweep takes long enough for a run to be tagged or resumed meanwhile.
+            if old.filter(pk=run.pk).update(artifacts_expired_at=now):
+                artifacts.remove(run, run.artifacts.all(), now)
+
+
 def _older_than(days: float, now: datetime) -> QuerySet[Run]:
     """A run that was delivered late has its full time from then."""
-    cutoff = now - timedelta(days=days)
+    cutoff = now - timedelta(days=min(days, LONGEST_DAYS))
     old = Run.objects.filter(state__in=FINAL_STATES, ended_at__lt=cutoff)
     return old.exclude(tags__name__iexact=KEEP_TAG).exclude(attempts__last_seen_at__gte=cutoff)
