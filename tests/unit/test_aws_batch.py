@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import uuid
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def stubbed(monkeypatch):
     for name, value in KEYS.items():
         monkeypatch.setenv(name, value)
     given = {"queue": "q", "job_role": "arn:role", "volumes": ["efs:fs-01:/data:ro", "host:/a:/b"]}
-    backend = engine.connect(Pool(backend="aws_batch", settings=given))
+    backend = engine.connect(Pool(uuid=uuid.UUID(int=0), backend="aws_batch", settings=given))
     with Stubber(backend.batch) as aws:
         yield backend, aws
         aws.assert_no_pending_responses()
@@ -33,7 +34,7 @@ def stubbed(monkeypatch):
 def described(reference, status="RUNNABLE", **more):
     return {
         "jobId": reference,
-        "jobName": "x-key",
+        "jobName": "pooldeck-000000000000-7-key",
         "jobQueue": "q",
         "status": status,
         "jobDefinition": "d",
@@ -91,6 +92,17 @@ def test_jobs_are_described_a_hundred_at_a_time_and_one_that_does_not_show_yet_w
     aws.add_response("describe_jobs", {"jobs": list(map(described, references[100:149]))}, {"jobs": references[100:]})
     seen = backend.observe({reference: reference for reference in references})
     assert [(one.reference, one.ranks[0].phase) for one in seen] == [(one, Phase.WAITING) for one in references]
+
+
+def test_a_job_that_is_not_the_pools_is_neither_followed_nor_ended_though_a_runner_names_it(stubbed):
+    backend, aws = stubbed
+    foreign = {"jobs": [described("theirs", "RUNNING", jobName="nightly-report")]}
+    for _ in batch.UNFINISHED:
+        aws.add_response("list_jobs", {"jobSummaryList": []})
+    aws.add_response("describe_jobs", foreign)
+    assert [(one.key, one.ranks[0].phase) for one in backend.observe({"key": "theirs"})] == [("key", Phase.WAITING)]
+    aws.add_response("describe_jobs", foreign)
+    backend.cancel("theirs")
 
 
 @pytest.mark.parametrize(

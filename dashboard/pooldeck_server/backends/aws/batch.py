@@ -88,7 +88,7 @@ class AwsBatch:
             listed = [one for status in UNFINISHED for one in self._listed(jobStatus=status)]
             self._unfinished |= {one["jobId"] for one in listed if one["jobName"].startswith(self._prefix)}
             self._swept_at = moment
-        jobs = self._described(self._unfinished | set(references.values()))
+        jobs = self._own(self._unfinished | set(references.values()))
         self._unfinished = {reference for reference, job in jobs.items() if job["status"] in UNFINISHED}
         gangs = {
             reference: job["nodeProperties"]["numNodes"] for reference, job in jobs.items() if job.get("nodeProperties")
@@ -102,6 +102,11 @@ class AwsBatch:
             *(_unseen(key, one) for key, one in unseen.items() if moment < self._unseen_since[key] + UNSEEN_SECONDS),
         ]
 
+    def _own(self, references: set[str]) -> dict[str, Json]:
+        """A runner names its job itself, so a reference may be that of any job in the account."""
+        found = self._described(references)
+        return {reference: job for reference, job in found.items() if job["jobName"].startswith(self._prefix)}
+
     def _described(self, references: set[str]) -> dict[str, Json]:
         with account.explained():
             answers = [self.batch.describe_jobs(jobs=some) for some in batched(sorted(references), DESCRIBED_AT_ONCE)]
@@ -109,7 +114,7 @@ class AwsBatch:
 
     def cancel(self, reference: str) -> None:
         """Batch keeps the record of a job that has finished."""
-        job = self._described({reference}).get(reference)
+        job = self._own({reference}).get(reference)
         if job and job["status"] in UNFINISHED and not (job.get("isTerminated") or job.get("isCancelled")):
             with account.explained():
                 self.batch.terminate_job(jobId=reference, reason="Pooldeck no longer wants this job.")
