@@ -12,6 +12,7 @@ from moto import mock_aws
 
 from pooldeck_server.backends import agents
 from pooldeck_server.backends.engine import Trouble
+from pooldeck_server.pools.actions import set_cordon
 from pooldeck_server.pools.models import Node, Pool
 from pooldeck_server.scheduling.autoscaling import Autoscaler
 from tests.support.aws import add_group
@@ -237,3 +238,38 @@ def test_a_node_whose_end_was_refused_takes_jobs_again_when_they_come(cluster, c
     run = cluster.submit(gpus=1)
     cloud.adjust()
     assert (run.job.stage, len(cloud.instances)) == ("placed", 1)
+
+
+def test_a_node_that_was_detached_from_the_group_is_neither_counted_nor_ended(cluster, cloud):
+    first = cluster.submit(gpus=4)
+    cloud.adjust()
+    cloud.boot()
+    first.start()
+    (detached,) = cloud.instances
+    cloud.scaling.detach_instances(
+        AutoScalingGroupName="gpu-nodes", InstanceIds=[detached], ShouldDecrementDesiredCapacity=True
+    )
+    second = cluster.submit(gpus=4)
+    cloud.adjust()
+    assert len(cloud.instances) == 1
+    cloud.boot()
+    second.start()
+    first.exit()
+    cloud.adjust(61)
+    assert (Node.objects.get(name=detached).removed_at, cloud.group["DesiredCapacity"]) == (None, 1)
+
+
+def test_a_node_that_an_admin_cordons_during_a_round_stays(cluster, cloud, monkeypatch):
+    cloud.change(min_nodes=2)
+    cloud.adjust()
+    cloud.boot()
+    cloud.change(min_nodes=0)
+    terminate = cloud.scaler._group.terminate
+
+    def cordon_the_other_meanwhile(instance):
+        set_cordon(cluster.admin, Node.objects.exclude(name=instance).get(), Node.Cordon.CORDONED, "Debugging.")
+        terminate(instance)
+
+    monkeypatch.setattr(cloud.scaler._group, "terminate", cordon_the_other_meanwhile)
+    cloud.adjust(61)
+    assert list(Node.objects.filter(removed_at=None).values_list("cordon_reason", flat=True)) == ["Debugging."]

@@ -1,6 +1,7 @@
 """One round with a pool's Auto Scaling group: grow for the jobs that wait, and end the nodes that idle."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
@@ -66,10 +67,11 @@ class Autoscaler:
         self._group.protect(state.unprotected)
         first_seen = self._take_stock(pool, state, now)
         kind = _update_shapes(pool, state.shape, limits.most)
-        nodes = {node.name: node for node in pool.nodes.filter(is_instance=True, removed_at=None)}
-        booting = [name for name in first_seen if name not in nodes or not nodes[name].cpus]
-        joined = {name: node for name, node in nodes.items() if name not in booting}
-        need = _need(pool, kind, limits.most - len(joined), now)
+        # One that has left the group, as when it is detached, may work on, but is not ours to count or end.
+        members = pool.nodes.filter(name__in=first_seen, removed_at=None)
+        joined = {node.name: node for node in members if node.cpus}
+        booting = [name for name in first_seen if name not in joined]
+        need = _need(pool, kind, joined.values(), limits.most, now)
 
         ended = [
             name for name in booting if self._end_if_overdue(pool, name, first_seen[name], limits, now, listening_since)
@@ -146,14 +148,12 @@ class Autoscaler:
             cause = f"silent for {format_duration(limits.delivery.total_seconds())}"
         else:
             last_exit = node.attempts.aggregate(last=Max("ended_at"))["last"] or node.created_at
-            is_due = may_go and now - max(last_exit, node.created_at) > limits.idle
-            is_due = is_due and node.cordon_reason in ("", Node.SCALING_IN) and _drain_if_idle(node)
+            is_due = may_go and now - max(last_exit, node.created_at) > limits.idle and _drain_if_idle(node)
             cause = f"idle for {format_duration(limits.idle.total_seconds())}"
         if is_due:
             self._group.terminate(node.name)
             self._retire(node, f"Drained and ended {node.name}: it was {cause}.", now, warning=node.silent)
-        elif node.cordon_reason == Node.SCALING_IN:
-            Node.objects.filter(pk=node.pk).update(cordon="", cordon_reason="")
+        elif node.cordon_reason == Node.SCALING_IN and _reopen(node):
             record_event(pool.pk, f"{node.name} is needed again.", node=node, is_scaling=True)
         return is_due
 
@@ -169,11 +169,16 @@ class Autoscaler:
 def _drain_if_idle(node: Node) -> bool:
     """In one transaction with the look at its tasks, so that none is placed in between."""
     held = open_attempts().filter(node=node)
-    if held.exists():
+    # An admin's reason keeps it, even one given since the round began.
+    unkept = Node.objects.filter(pk=node.pk, cordon_reason__in=["", Node.SCALING_IN])
+    if held.exists() or not unkept.exists():
         return False
     with transaction.atomic():
-        drained = {"cordon": Node.Cordon.DRAINING, "cordon_reason": Node.SCALING_IN}
-        return not held.exists() and bool(Node.objects.filter(pk=node.pk).update(**drained))
+        return not held.exists() and bool(unkept.update(cordon=Node.Cordon.DRAINING, cordon_reason=Node.SCALING_IN))
+
+
+def _reopen(node: Node) -> bool:
+    return bool(Node.objects.filter(pk=node.pk, cordon_reason=Node.SCALING_IN).update(cordon="", cordon_reason=""))
 
 
 def _update_shapes(pool: Pool, shape: Shape, most: int) -> NodeShape:
@@ -186,17 +191,17 @@ def _update_shapes(pool: Pool, shape: Shape, most: int) -> NodeShape:
     return learned or pool.shapes.get(origin=NodeShape.Origin.ENGINE)
 
 
-def _need(pool: Pool, shape: NodeShape, room: int, now: datetime) -> growth.Growth:
+def _need(pool: Pool, shape: NodeShape, joined: Collection[Node], most: int, now: datetime) -> growth.Growth:
     if not pool.jobs.filter(stage=Job.Stage.QUEUED).exists():
         return growth.Growth()
     with consistent_read():
         taken = snapshot.take(pool, now)
     # One that was drained and is still there may be opened again.
-    leaving = set(pool.nodes.filter(cordon_reason=Node.SCALING_IN).values_list("name", flat=True))
+    leaving = {node.name for node in joined if node.cordon_reason == Node.SCALING_IN}
     nodes = [node._replace(cordoned=False, draining=False) if node.name in leaving else node for node in taken.nodes]
     taken = replace(taken, nodes=nodes)
     gpus = tuple(GpuState(index, shape.gpu_model, shape.gpu_memory_bytes) for index in range(shape.gpus))
-    return growth.needed(taken, NodeState("", gpus, shape.cpus * 1000, shape.memory_bytes), max(0, room))
+    return growth.needed(taken, NodeState("", gpus, shape.cpus * 1000, shape.memory_bytes), max(0, most - len(joined)))
 
 
 def _cause_of_growth(need: growth.Growth, target: int, limits: _Limits) -> str:
