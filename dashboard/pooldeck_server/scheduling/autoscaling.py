@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 BUSY_SECONDS, IDLE_SECONDS = 3.0, 15.0
 # After an instance has failed to join, the next would only cost the same.
 PAUSE_SECONDS = 300.0
+_PAUSED = "An instance has failed to join, so the pool pauses before it starts another."
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class _Limits:
     idle: timedelta
     joining: timedelta
     delivery: timedelta
+
+    @classmethod
+    def of(cls, pool: Pool, state: "GroupState") -> "_Limits":
+        """The group's own sizes bound the pool's."""
+        given = backend_settings.of(pool)
+        most = min(given["max_nodes"], state.max_size)
+        return cls(
+            least=max(min(given["min_nodes"], most), state.min_size),
+            most=most,
+            idle=timedelta(seconds=given["idle_seconds"]),
+            joining=timedelta(seconds=given["join_seconds"]),
+            delivery=timedelta(seconds=given["delivery_seconds"]),
+        )
 
 
 class Autoscaler:
@@ -59,10 +73,8 @@ class Autoscaler:
         return self._observed_at + pace_seconds - time.monotonic()
 
     def adjust(self, pool: Pool, now: datetime, listening_since: datetime) -> None:
-        state, given = self._group.observe(), backend_settings.of(pool)
-        most = min(given["max_nodes"], state.max_size)
-        times = (timedelta(seconds=given[f"{name}_seconds"]) for name in ("idle", "join", "delivery"))
-        limits = _Limits(max(min(given["min_nodes"], most), state.min_size), most, *times)
+        state = self._group.observe()
+        limits = _Limits.of(pool, state)
         # Or AWS would end a busy one to balance its zones.
         self._group.protect(state.unprotected)
         first_seen = self._take_stock(pool, state, now)
@@ -92,11 +104,7 @@ class Autoscaler:
             record_event(pool.pk, f"{verb} from {desired} to {counted(target, 'node')}: {cause}.", is_scaling=True)
         if count >= target:
             self._failure = ""
-        note = self._failure or (f"Starting {counted(target - staying, 'node')}." if target > staying else "")
-        if is_paused and need.new_nodes:
-            note = "An instance has failed to join, so the pool pauses before it starts another."
-        elif not note and staying >= limits.most:
-            note = f"The pool is at its most of {counted(limits.most, 'node')}."
+        note = _PAUSED if is_paused and need.new_nodes else self._failure or _note_on_size(staying, target, limits)
         remaining = {name: moment for name, moment in first_seen.items() if name not in ended}
         engine_reports.update_report(pool, note=note, instances=remaining, least=limits.least, most=limits.most)
 
@@ -202,6 +210,12 @@ def _need(pool: Pool, shape: NodeShape, joined: Collection[Node], most: int, now
     taken = replace(taken, nodes=nodes)
     gpus = tuple(GpuState(index, shape.gpu_model, shape.gpu_memory_bytes) for index in range(shape.gpus))
     return growth.needed(taken, NodeState("", gpus, shape.cpus * 1000, shape.memory_bytes), max(0, most - len(joined)))
+
+
+def _note_on_size(staying: int, target: int, limits: _Limits) -> str:
+    if target > staying:
+        return f"Starting {counted(target - staying, 'node')}."
+    return f"The pool is at its most of {counted(limits.most, 'node')}." if staying >= limits.most else ""
 
 
 def _cause_of_growth(need: growth.Growth, target: int, limits: _Limits) -> str:
