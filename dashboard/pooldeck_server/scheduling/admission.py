@@ -68,6 +68,12 @@ class CommandRequest:
         return sizing.Wish(self.gpus, self.nodes, self.gpu_type, round(cpus * 1000), self.memory_bytes)
 
 
+@dataclass(frozen=True)
+class BrokenLimit:
+    rule: str
+    way_out: str
+
+
 def project_to_run_in(caller: Caller, name: str) -> Project:
     project = project_named(caller, name)
     caller.require_role(project, Role.MEMBER)
@@ -123,8 +129,7 @@ def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None
     software = software.on(pool)
     if software.image_role == Job.ImageRole.IGNORED:
         warnings.append(f"It runs on the hosts of pool {pool.name}: its image {software.image} is ignored.")
-    if excess := over_limit(pool, project, request.mode, need.total_gpus):
-        raise Conflict(excess, "never_fits")
+    require_within_limits(pool, project, request.mode, need.total_gpus)
     run_id, flow = request.id or uuid4(), request.flow or flow_name(request.command)
     job = _job(request, need, pool, f"{request.output_path or _default_output_path(pool, flow)}/{run_id}")
     software.assign(job)
@@ -191,22 +196,26 @@ def size_waiting_jobs() -> None:
     known: dict[int, Pool] = {}
     for job in waiting.select_related("run"):
         pool = known.get(job.pool_id) or known.setdefault(job.pool_id, pools.pools().get(pk=job.pool_id))
-        if need := sizing.try_fit(
-            pool, fitness.narrowed(pool, CommandRequest([], **(job.run.request or {})).wish, fitness.Software.of(job))
-        ):
+        wish = CommandRequest([], **(job.run.request or {})).wish
+        if need := sizing.try_fit(pool, fitness.narrowed(pool, wish, fitness.Software.of(job))):
             actions.divide(job, need.nodes, need.gpus)
 
 
-def over_limit(pool: Pool, project: Project, mode: str, gpus: int) -> str:
+def broken_limit(pool: Pool, project: Project, mode: str, gpus: int) -> BrokenLimit | None:
     """Why so many GPUs could never be given at once, if so."""
     for quota in pool.quotas.all():
         if quota.project_id == project.pk and gpus > quota.gpus:
-            limit = f"Project {project.name} has a quota of {counted(quota.gpus, 'GPU')} in pool {pool.name}"
-            return f"{limit}, and this asks for {gpus}. Ask for less, or have an admin raise the quota."
+            rule = f"Project {project.name} has a quota of {counted(quota.gpus, 'GPU')} in pool {pool.name}"
+            return BrokenLimit(rule, "have an admin raise the quota")
     if mode == DEDICATED and pool.dedicated_gpus is not None and gpus > pool.dedicated_gpus:
-        limit = f"Pool {pool.name} gives dedicated jobs at most {counted(pool.dedicated_gpus, 'GPU')}"
-        return f"{limit}, and this asks for {gpus}. Ask for less, or use the interruptible mode."
-    return ""
+        rule = f"Pool {pool.name} gives dedicated jobs at most {counted(pool.dedicated_gpus, 'GPU')}"
+        return BrokenLimit(rule, "use the interruptible mode")
+    return None
+
+
+def require_within_limits(pool: Pool, project: Project, mode: str, gpus: int) -> None:
+    if limit := broken_limit(pool, project, mode, gpus):
+        raise Conflict(f"{limit.rule}, and this asks for {gpus}. Ask for less, or {limit.way_out}.", "never_fits")
 
 
 def flow_name(command: list[str]) -> str:
@@ -236,7 +245,7 @@ def suitability(pool: Pool, project: Project, request: CommandRequest, software:
     return (
         bool(
             need
-            and not over_limit(pool, project, request.mode, need.total_gpus)
+            and not broken_limit(pool, project, request.mode, need.total_gpus)
             and not _lack(pool, request, need, software)
         ),
         bool(need),

@@ -40,10 +40,8 @@ def submit_benchmark(caller: Caller, request: BenchmarkRequest, rerun_of: Run | 
     # Where nodes come and go, whichever is given will do.
     is_anywhere = pool.is_engine or (pool.backend == Pool.Backend.EC2 and not request.node and not _has_nodes(pool))
     on_gpus, tasks = _tasks_anywhere(pool, request) if is_anywhere else _tasks_on_nodes(pool, request)
-    if excess := admission.over_limit(pool, project, DEDICATED, int(on_gpus)):
-        raise Conflict(
-            f"{excess.partition(', and this')[0]}, so the benchmark could not run. Ask an admin.", "never_fits"
-        )
+    if limit := admission.broken_limit(pool, project, DEDICATED, int(on_gpus)):
+        raise Conflict(f"{limit.rule}, so the benchmark could not run. Ask an admin.", "never_fits")
     params = {name: getattr(request, name) for name in ("dim", "seconds", "dtype", "threads") if getattr(request, name)}
     settings = {**params, "node": request.node, "device": "gpu" if on_gpus else "cpu"}
     new_run = actions.NewRun(

@@ -120,8 +120,7 @@ def _fit(
         )
     need, warnings = fitness.fit(pool, command.wish, software, f"set {steps.OVERRIDE_VARIABLE}=1")
     admission.require_support(pool, command, need, software)
-    if excess := admission.over_limit(pool, project, DEDICATED, need.total_gpus):
-        raise Conflict(excess, "never_fits")
+    admission.require_within_limits(pool, project, DEDICATED, need.total_gpus)
     if caller.task and _is_in_its_own_way(caller.task.run_id, pool, need):
         raise Conflict(
             f"The job that runs this flow holds GPUs or memory of pool {pool.name} that the step needs, so it "
