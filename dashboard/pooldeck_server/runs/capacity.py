@@ -81,21 +81,19 @@ class NodeUse:
             return Capacity()
         states = [slot.state for slot in self.slots]
         total = Amount(len(states), self.node.cpus * 1000, self.node.memory_bytes)
-        used = Amount(
-            states.count("booked"),
-            sum(attempt.millicpus for attempt in self.attempts),
-            sum(attempt.memory_bytes for attempt in self.attempts),
-        )
+        used = Amount(states.count("booked"), *self._reserved())
         free = Amount(states.count("free"), *self._unreserved())
         return Capacity(total, used, Amount() if self.node.cordon else free)
 
     def has_room(self, millicpus: int, memory_bytes: int) -> bool:
         return Amount(0, *self._unreserved()).holds(Amount(0, millicpus, memory_bytes))
 
+    def _reserved(self) -> tuple[int, int]:
+        return sum(one.millicpus for one in self.attempts), sum(one.memory_bytes for one in self.attempts)
+
     def _unreserved(self) -> tuple[int, int]:
-        millicpus = self.node.cpus * 1000 - sum(attempt.millicpus for attempt in self.attempts)
-        memory_bytes = self.node.memory_bytes - sum(attempt.memory_bytes for attempt in self.attempts)
-        return max(0, millicpus), max(0, memory_bytes)
+        millicpus, memory_bytes = self._reserved()
+        return max(0, self.node.cpus * 1000 - millicpus), max(0, self.node.memory_bytes - memory_bytes)
 
 
 def of_nodes(nodes: Iterable[Node]) -> list[NodeUse]:

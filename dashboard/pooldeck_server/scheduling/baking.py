@@ -45,10 +45,9 @@ def bake(caller: Caller, lock: Lock, pool: str, base_image: str = "", again: boo
     # No CPU, which a flow that runs as a job might hold.
     request = admission.CommandRequest(
         [TASK_PYTHON, "--version"],
-        None,
-        FLOW_NAME,
-        project.name,
-        chosen.name,
+        flow=FLOW_NAME,
+        project=project.name,
+        pool=chosen.name,
         cpus=0,
         lock=lock.pk,
         image=image,

@@ -107,12 +107,12 @@ class Handover:
         reasons: dict[str, list[int]] = defaultdict(list)
         for job in waiting:
             if reason := gate.hindrance(job):
-                reasons[reason] += [job.pk] * (reason != job.waiting_reason)
+                if reason != job.waiting_reason:
+                    reasons[reason].append(job.pk)
             elif job.pk not in self._retry_at and (count := count + 1) <= SUBMITS_AT_ONCE:
                 self._submit(gate.pool, job, now)
         for reason, job_ids in reasons.items():
-            if job_ids:
-                actions.explain_wait(job_ids, reason)
+            actions.explain_wait(job_ids, reason)
         return count > SUBMITS_AT_ONCE
 
     def _submit(self, pool: Pool, job: Job, now: datetime) -> None:
@@ -201,13 +201,16 @@ def _submission(pool: Pool, job: Job) -> Submission:
     }
     bootstrap = resources.files("pooldeck.runner").joinpath("bootstrap.py").read_text()
     return Submission(
-        job.engine_key,
-        job.run_id,
-        image,
-        [*ANY_PYTHON, "-c", bootstrap],
-        variables,
-        {engines.TOKEN_VARIABLE: task_tokens.issue_for_engine(job.engine_key)},
-        *(job.nodes, job.gpus, job.millicpus, job.memory_bytes),
+        key=job.engine_key,
+        run_number=job.run_id,
+        image=image,
+        command=[*ANY_PYTHON, "-c", bootstrap],
+        variables=variables,
+        secret_variables={engines.TOKEN_VARIABLE: task_tokens.issue_for_engine(job.engine_key)},
+        nodes=job.nodes,
+        gpus=job.gpus,
+        millicpus=job.millicpus,
+        memory_bytes=job.memory_bytes,
         gpu_models=_only_models(pool, job),
         grace_seconds=pool.grace_seconds,
         is_interruptible=job.mode == INTERRUPTIBLE,

@@ -68,13 +68,10 @@ class Group:
         mixed = group.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {})
         if not (named := group.get("LaunchTemplate") or mixed.get("LaunchTemplateSpecification")):
             raise Trouble(f"Group {self._name} has a launch configuration. Give it a launch template instead.")
-        which = {
-            key: named[key] for key in ["LaunchTemplateId" if named.get("LaunchTemplateId") else "LaunchTemplateName"]
-        }
+        key = "LaunchTemplateId" if named.get("LaunchTemplateId") else "LaunchTemplateName"
+        request = {key: named[key], "Versions": [named.get("Version") or "$Default"]}
         with account.explained():
-            versions = self.ec2.describe_launch_template_versions(
-                **which, Versions=[named.get("Version") or "$Default"]
-            )
+            versions = self.ec2.describe_launch_template_versions(**request)
         return versions["LaunchTemplateVersions"][0]["LaunchTemplateData"]
 
     def _smallest_shape(self, group: dict[str, Any]) -> Shape:
@@ -90,12 +87,10 @@ class Group:
     def _failures(self) -> list[News]:
         """The newest come first, and one page of them will do."""
         with account.explained():
-            activities = self.scaling.describe_scaling_activities(AutoScalingGroupName=self._name, MaxRecords=10)[
-                "Activities"
-            ]
+            page = self.scaling.describe_scaling_activities(AutoScalingGroupName=self._name, MaxRecords=10)
         failed = [
             one
-            for one in activities
+            for one in page["Activities"]
             if one["StatusCode"] in ("Failed", "Cancelled") and one["StartTime"] > datetime.now(UTC) - RECENT
         ]
         return [

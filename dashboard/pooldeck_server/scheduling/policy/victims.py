@@ -61,7 +61,7 @@ class Trial:
 
     def _cheapest_nodes_first(self, candidates: Sequence[Tenant]) -> Iterable[Tenant]:
         by_room = defaultdict(list)
-        for tenant in sorted(candidates, key=lambda tenant: self._use_of(tenant), reverse=True):
+        for tenant in sorted(candidates, key=self._use_of, reverse=True):
             for room, gpus in tenant.holdings:
                 if room not in self.ready and Rooms.is_offered(room, self._need):
                     by_room[room].append((tenant, gpus))
