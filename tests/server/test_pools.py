@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from pooldeck_server.backends import agents, liveness
 from pooldeck_server.errors import Conflict, Forbidden, Refused
-from pooldeck_server.pools import actions, selectors, setup
+from pooldeck_server.pools import actions, joining, selectors, setup
 from pooldeck_server.pools.models import JoinToken, Pool
 from tests.support.cluster import api_with, browser_of
 
@@ -91,7 +91,7 @@ def join(token, pool="lab", name="node-9"):
 
 
 def test_a_join_token_is_for_one_pool_and_expires(cluster):
-    _, secret = actions.create_join_token(cluster.admin, setup.create_pool(cluster.admin, "lab"))
+    _, secret = joining.create_join_token(cluster.admin, setup.create_pool(cluster.admin, "lab"))
     assert "is for pool lab" in join(secret, pool="other").json()["detail"]
     credential = join(secret, pool="LAB").json()["credential"]
     assert selectors.node_with_credential(credential).name == "node-9"
@@ -102,11 +102,11 @@ def test_a_join_token_is_for_one_pool_and_expires(cluster):
 
 def test_a_name_cannot_be_taken_from_a_node_that_is_online_or_was_removed(cluster):
     node = cluster.add_node()
-    _, secret = actions.create_join_token(cluster.admin, node.node.pool)
+    _, secret = joining.create_join_token(cluster.admin, node.node.pool)
     assert join(secret, name="node-1").status_code == 409
     liveness.remove_node(cluster.admin, node.node)
     assert join(secret, name="node-1").status_code == 403
-    assert join(actions.create_join_token(cluster.admin, node.node.pool)[1], name="node-1").status_code == 201
+    assert join(joining.create_join_token(cluster.admin, node.node.pool)[1], name="node-1").status_code == 201
 
 
 def test_an_old_sockets_closing_does_not_unseat_its_successor(cluster):

@@ -19,7 +19,7 @@ from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project
 from pooldeck_server.backends import agents, flows, liveness
-from pooldeck_server.pools import actions as pools
+from pooldeck_server.pools import joining
 from pooldeck_server.runs import actions as runs
 from pooldeck_server.runs.models import Run
 from pooldeck_server.scheduling.admission import CommandRequest, submit_command
@@ -81,7 +81,7 @@ class Cluster:
         return Caller(user)
 
     def add_node(self, name="node-1", pool="lab", **hardware):
-        agent = PlayedAgent(self, *pools.join(self.admin, pool, name))
+        agent = PlayedAgent(self, *joining.join(self.admin, pool, name))
         agent.greet(**hardware)
         return agent
 

@@ -105,7 +105,7 @@ class PoolViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
     @extend_schema(request=shapes.NewJoinToken, responses={201: IssuedTokenSerializer})
     @action(detail=True, methods=["POST"], url_path="join-tokens")
     def join_tokens(self, request: Request, name: str) -> Response:
-        token, secret = actions.create_join_token(
+        token, secret = joining.create_join_token(
             self.caller, self.get_object(), **shapes.NewJoinToken.read(request.data)
         )
         return Response({"id": token.pk, "token": secret, "expires_at": token.expires_at}, 201)
@@ -167,5 +167,5 @@ class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSe
             raise Forbidden("That token cannot add nodes. Use a join token.")
         given = shapes.Joining(data=request.data)
         given.is_valid(raise_exception=True)
-        node, secret = actions.join(authority, given.validated_data["pool"], given.validated_data["name"])
+        node, secret = joining.join(authority, given.validated_data["pool"], given.validated_data["name"])
         return Response({"id": node.pk, "credential": secret}, 201)

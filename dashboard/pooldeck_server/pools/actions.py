@@ -1,26 +1,22 @@
-"""What admins do to pools, and how a node joins one."""
+"""What admins do to pools and their nodes."""
 
 import re
 from collections.abc import Iterable, Mapping
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
 from django.db import transaction
-from django.utils import timezone
 
 from pooldeck.protocol.environments import clean_image, is_image, registry_of
 from pooldeck.protocol.names import clean_name, one_line
 from pooldeck_server import live
-from pooldeck_server.accounts import secrets
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project, Role, User
-from pooldeck_server.errors import Conflict, Forbidden, NotFound, Refused
-from pooldeck_server.pools.models import DefaultPool, JoinToken, Node, Pool, PoolEvent
+from pooldeck_server.errors import Conflict, NotFound, Refused
+from pooldeck_server.pools.models import DefaultPool, Node, Pool, PoolEvent
 
-JOIN_TOKEN_HOURS = 24
-LONGEST_JOIN_TOKEN_HOURS = 24 * 365
 _SETTING_WORDS = {
     "grace_seconds": "the grace period to {} s",
     "lease_seconds": "the lease to {} s",
@@ -32,6 +28,7 @@ _SETTING_WORDS = {
     "check_seconds": "the length of a GPU's check to {} s",
     "stop_idle_minutes": "the minutes for which a job may leave its GPUs idle to {}",
 }
+_CORDON_WORDS = {Node.Cordon.CORDONED.value: "cordoned", Node.Cordon.DRAINING.value: "began to drain", "": "reopened"}
 _SWITCH_WORDS = {"runs_images_on_host": "running image tasks on the host", "cordons_slow_gpus": "cordoning slow GPUs"}
 
 
@@ -141,9 +138,7 @@ def set_cordon(caller: Caller, node: Node, cordon: str, reason: str = "") -> Non
         .exclude(cordon=cordon, cordon_reason=reason)
         .update(cordon=cordon, cordon_reason=reason)
     ):
-        verb = {Node.Cordon.CORDONED.value: "cordoned", Node.Cordon.DRAINING.value: "began to drain", "": "reopened"}[
-            cordon
-        ]
+        verb = _CORDON_WORDS[cordon]
         record_event(node.pool_id, f"{caller.user} {verb} {node.name}{f': {reason}' if reason else '.'}", node=node)
         live.changed(live.agent_topic(node.pk))
 
@@ -166,56 +161,3 @@ def set_default_pool(caller: Caller, project: Project, pool: Pool | None) -> Non
         DefaultPool.objects.update_or_create(project=project, defaults={"pool": pool})
     else:
         DefaultPool.objects.filter(project=project).delete()
-
-
-def create_join_token(
-    caller: Caller, pool: Pool, hours: int | None = JOIN_TOKEN_HOURS, for_instances: bool = False
-) -> tuple[JoinToken, str]:
-    caller.require_admin()
-    _require_agents(pool)
-    secret = secrets.new(secrets.Prefix.JOIN)
-    terms = {"expires_at": timezone.now() + timedelta(hours=hours) if hours else None, "for_instances": for_instances}
-    return pool.join_tokens.create(created_by=caller.user, **terms, **secrets.stored_form(secret)), secret
-
-
-def _require_agents(pool: Pool) -> None:
-    if pool.is_engine:
-        raise Conflict(
-            f"Pool {pool.name} runs on {pool.get_backend_display()}, so no agent joins it. Name another pool."
-        )
-
-
-def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
-    caller.require_admin()
-    JoinToken.objects.valid().filter(pool=pool, pk=token_id).update(revoked_at=timezone.now())
-
-
-@transaction.atomic
-def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple[Node, str]:
-    """Give a node its own credential. A machine that was set up anew takes its old name back."""
-    if isinstance(authority, JoinToken):
-        pool = authority.pool
-        if pool.name != clean_name(pool_name, "pool"):
-            raise Forbidden(f"That join token is for pool {pool.name}. Use --pool {pool.name}, or another token.")
-    elif authority.is_admin:
-        pool, _ = ensure_pool(authority, pool_name)
-    else:
-        raise Forbidden('Adding a node needs a join token. An admin makes one on the pool\'s "Add a node" page.')
-
-    _require_agents(pool)
-    name, secret = clean_name(node_name, "node"), secrets.new(secrets.Prefix.NODE)
-    node = pool.nodes.filter(name=name).first() or Node(pool=pool, name=name)
-    node.is_instance = name in pool.report.get("instances", ())
-    # An answer may have been lost, so it may ask until it has connected.
-    if isinstance(authority, JoinToken) and authority.for_instances and (node.cpus or not node.is_instance):
-        raise Forbidden(f"That token admits only new instances of the pool's group, and {name} is none, or not yet.")
-    if node.is_online:
-        raise Conflict(f"Pool {pool.name} already has a node {name} online. Give this one another --name.")
-    if node.removed_at and isinstance(authority, JoinToken) and authority.created_at < node.removed_at:
-        raise Forbidden(f"Node {name} was removed after that join token was made. Ask an admin for a new token.")
-    # Without a version, its next hello is recorded anew, and so counts in its pool again.
-    node.credential_digest, node.removed_at, node.agent_version = secrets.digest(secret), None, ""
-    node.save()
-    record_event(pool.pk, f"{name} joined.", node=node)
-    live.changed(live.agent_topic(node.pk))
-    return node, secret

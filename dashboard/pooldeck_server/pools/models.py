@@ -87,8 +87,8 @@ class Pool(models.Model):
     def node_states(self) -> list[bool]:
         """Whether each is online."""
         machines = [machine["is_ready"] for machine in self.report.get("machines", ())]
-        nodes = Node.objects.filter(pool=self, removed_at=None).values_list(Node.ONLINE, flat=True)
-        return machines + list(map(bool, nodes))
+        nodes = Node.objects.filter(pool=self, removed_at=None).values_list("connection", "silent")
+        return machines + [bool(connection) and not silent for connection, silent in nodes]
 
     @property
     def has_gpus(self) -> bool:

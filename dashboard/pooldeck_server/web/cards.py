@@ -160,7 +160,7 @@ class Card:
 
 def _card_gauges(gpus: Sequence[Gpu], label: str) -> list[Gauge]:
     """Several GPUs share a row: a line for each, and their mean as the figure."""
-    row = []
+    row: list[Gauge] = []
     for name in list(GPU_READINGS)[:4]:
         first, *others = gauges = [_gpu_gauge(gpu, name) for gpu in gpus]
         top = max((gauge.top for gauge in gauges if gauge.top), default=None)

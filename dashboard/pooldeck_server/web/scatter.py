@@ -35,13 +35,7 @@ def axis(values: Sequence[Any], log: bool | None) -> Axis:
     is_log = may_be_log and (max(finite) / min(finite) >= LOG_FROM_RATIO if log is None else log)
     scaled = math.log10 if is_log else float
     low, high = scaled(min(finite)), scaled(max(finite))
-    margin = (
-        max((high - low) * 0.06, abs(high) * 1e-9, 1e-290)
-        if high > low
-        else max(abs(high) * 0.1, 1e-290)
-        if high
-        else 1
-    )
+    margin = _margin(low, high)
     low, high = low - margin, high + margin
 
     def place(number: float) -> float:
@@ -50,6 +44,12 @@ def axis(values: Sequence[Any], log: bool | None) -> Axis:
     ticks = _log_ticks(low, high) if is_log else even_ticks(low, high)
     places = [place(number) if number is not None and abs(number) < 1e300 else None for number in numbers]
     return Axis(places, [(place(tick), format_number(tick)) for tick in ticks], is_log, may_be_log)
+
+
+def _margin(low: float, high: float) -> float:
+    if high > low:
+        return max((high - low) * 0.06, abs(high) * 1e-9, 1e-290)
+    return max(abs(high) * 0.1, 1e-290) if high else 1
 
 
 def _number(value: Any) -> float | None:

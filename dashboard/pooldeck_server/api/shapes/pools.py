@@ -8,7 +8,7 @@ from pooldeck.protocol.limits import GPUS_PER_NODE
 from pooldeck_server.api.authentication import caller_of
 from pooldeck_server.api.base import Input, one_of
 from pooldeck_server.pools import backend_settings, support
-from pooldeck_server.pools.actions import JOIN_TOKEN_HOURS, LONGEST_JOIN_TOKEN_HOURS
+from pooldeck_server.pools.joining import JOIN_TOKEN_HOURS, LONGEST_JOIN_TOKEN_HOURS
 from pooldeck_server.pools.models import Gpu, Node, NodeShape, Pool, PoolEvent, Price
 from pooldeck_server.runs import capacity
 from pooldeck_server.runs.selectors import queued_jobs

@@ -96,7 +96,7 @@ def add_node(request: HttpRequest, pool: str) -> HttpResponse:
     caller.require_admin()
     reach = _reach(request)
     is_asked, has_group = request.method == "POST", found.backend == Pool.Backend.EC2
-    secret = actions.create_join_token(caller, found)[1] if is_asked and not has_group else ""
+    secret = joining.create_join_token(caller, found)[1] if is_asked and not has_group else ""
     context = {
         "pool": found,
         "secret": secret,
@@ -105,7 +105,7 @@ def add_node(request: HttpRequest, pool: str) -> HttpResponse:
             "terminal": joining.command(reach.url, found.name, secret, "sh"),
             "service": joining.command(reach.url, found.name, secret, "sudo -E sh -s -- --service"),
         },
-        "hours": actions.JOIN_TOKEN_HOURS,
+        "hours": joining.JOIN_TOKEN_HOURS,
         "reach": reach,
         "tokens": JoinToken.objects.valid().filter(pool=found).select_related("created_by").order_by("-pk"),
     }
@@ -114,7 +114,7 @@ def add_node(request: HttpRequest, pool: str) -> HttpResponse:
 
 @require_POST
 def revoke_join_token(request: HttpRequest, pool: str, token: int) -> HttpResponse:
-    actions.revoke_join_token(caller_of(request), selectors.pool_named(pool), token)
+    joining.revoke_join_token(caller_of(request), selectors.pool_named(pool), token)
     messages.success(request, "Revoked the join token. Nodes that have joined with it stay.")
     return redirect("add-node", pool)
 
