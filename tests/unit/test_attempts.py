@@ -3,15 +3,17 @@
 import asyncio
 import io
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 
-from pooldeck.agent import network
+from pooldeck.agent import checks, network
 from pooldeck.agent.attempts import Attempts
 from pooldeck.agent.home import AgentHome
 from pooldeck.errors import PooldeckError
+from pooldeck.protocol.health import Check
 from pooldeck.protocol.messages import Assignment, Missing, Wanted
+from pooldeck.supervisor.folder import AttemptFolder
 
 
 def test_an_unforeseen_failure_to_start_is_reported_with_its_cause_and_not_tried_again(tmp_path, monkeypatch):
@@ -31,6 +33,43 @@ def test_an_unforeseen_failure_to_start_is_reported_with_its_cause_and_not_tried
 
     assert asyncio.run(ask_twice()) == [Missing("a", "The node could not prepare the task: embedded null byte.")]
     assert launcher.prepare.call_count == 1
+
+
+def test_what_a_power_cut_has_left_half_written_or_half_deleted_stops_no_agent(tmp_path, monkeypatch):
+    monkeypatch.setenv("POOLDECK_HOME", str(tmp_path))
+    home = AgentHome("lab", "node-1")
+    home.attempts.mkdir(parents=True)
+    for name, missing in (("deleted", "doorbell"), ("leased", "lock")):
+        folder = AttemptFolder(home.attempts / name)
+        folder.create()
+        folder.write_pid()
+        (folder.path / "lease").touch()
+        (folder.path / missing).unlink(missing_ok=True)
+
+    async def return_to_them():
+        attempts = Attempts(home, Mock(), AsyncMock(), AsyncMock())
+        attempts.adopt()
+        attempts.reconcile(Wanted([Assignment("leased", ["true"], started=True, lease_seconds=60)]), Mock())
+        return list(attempts.held)
+
+    assert asyncio.run(return_to_them()) == [path.name for path in home.attempts.iterdir()] == ["leased"]
+    assert folder.lease_end() == 0
+
+
+def test_a_check_that_is_killed_from_outside_is_reported_and_not_tried_for_ever(monkeypatch):
+    monkeypatch.setattr(checks, "QUIET_SECONDS", 0)
+    worker = SimpleNamespace(start=lambda _: asyncio.create_subprocess_shell("kill -9 $$", stdout=-1, stderr=-1))
+    hardware, launcher = MagicMock(occupied_gpus=[]), Mock(**{"check_worker.return_value": (worker, "python")})
+
+    async def first_result():
+        found = checks.Checks(hardware, launcher)
+        found.reconcile(Wanted([], [Check("GPU-0", 1, 0, 100, "float32", 1)]))
+        running = asyncio.create_task(found.run())
+        while not (found.results or running.done()):
+            await asyncio.wait([running], timeout=0.01)
+        return found.results["GPU-0", 1]
+
+    assert "was killed" in asyncio.run(asyncio.wait_for(first_result(), 20)).facts["failure"]
 
 
 @pytest.mark.parametrize("address", ["node 1", "node..lab", f"{'a' * 64}.lab"])

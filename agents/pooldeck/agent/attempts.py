@@ -44,11 +44,11 @@ class Attempts:
     def adopt(self) -> None:
         """Take back what an earlier agent left."""
         for folder in map(AttemptFolder, self._home.attempts.iterdir()):
-            if folder.is_supervised() or folder.read_pid():
+            if folder.has_begun():
                 self.held[folder.path.name] = HeldAttempt(folder)
                 log.info("Following attempt %s again.", folder.path.name)
             else:
-                shutil.rmtree(folder.path)  # It never started, so it may start now.
+                shutil.rmtree(folder.path)  # It is over, or never started and may start now.
 
     def reconcile(self, wanted: Wanted, api: Api) -> None:
         self._wanted = {assignment.attempt: assignment for assignment in wanted.assignments}

@@ -31,6 +31,7 @@ class Checks:
         self._assigned: set[str] = set()
         self._busy_at: dict[str, float] = {}
         self._running: tuple[str, asyncio.subprocess.Process] | None = None
+        self._is_vacating = False
         self.results: dict[tuple[str, int], Checked] = {}
 
     def reconcile(self, wanted: Wanted) -> None:
@@ -45,6 +46,7 @@ class Checks:
     async def vacate(self, gpus: Iterable[str]) -> None:
         """Return once no check holds memory on them."""
         if self._running and self._running[0] in gpus:
+            self._is_vacating = True
             await _kill(self._running[1])
 
     async def run(self) -> None:
@@ -77,15 +79,17 @@ class Checks:
         except (PooldeckError, OSError) as error:
             return {"failure": str(error)}
         self._running, output = (check.gpu, process), asyncio.ensure_future(process.communicate())
-        deadline = time.monotonic() + check.seconds + LOADING_SECONDS
+        self._is_vacating, deadline = False, time.monotonic() + check.seconds + LOADING_SECONDS
         try:
             while not (output.done() or self._must_yield(check)):
                 if time.monotonic() > deadline:
                     return {"failure": f"The benchmark did not end within {check.seconds + LOADING_SECONDS:g} s."}
                 await asyncio.wait([output], timeout=LOOK_SECONDS)
-            return (
-                None if self._must_yield(check) or process.returncode == -signal.SIGKILL else _facts(*output.result())
-            )
+            if self._is_vacating or self._must_yield(check):
+                return None
+            if process.returncode == -signal.SIGKILL:
+                return {"failure": "The benchmark was killed, most likely because the node ran out of memory."}
+            return _facts(*output.result())
         finally:
             await _kill(process)
             output.cancel()

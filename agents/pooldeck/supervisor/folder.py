@@ -57,6 +57,10 @@ class AttemptFolder:
             return int(self._pid.read_text())
         return None
 
+    def has_begun(self) -> bool:
+        """False too for what is left of a folder that was being deleted."""
+        return bool(self.is_supervised() or self.read_pid()) and self._doorbell.exists()
+
     def grant_lease(self, until: float) -> None:
         self._lease.write_bytes(_MOMENT.pack(until))
 
@@ -68,7 +72,9 @@ class AttemptFolder:
                 file.write(_MOMENT.pack(until))
 
     def lease_end(self) -> float:
-        return _MOMENT.unpack(self._lease.read_bytes())[0]
+        """A power cut may have left the file empty, and then the lease is over."""
+        content = self._lease.read_bytes()
+        return _MOMENT.unpack(content)[0] if len(content) == _MOMENT.size else 0.0
 
     def open_doorbell(self) -> int:
         """The supervisor writes a byte here after each batch, so the agent need not poll."""
