@@ -12,6 +12,7 @@ import pytest
 
 from pooldeck.protocol.limits import GIB, MIB
 from tests.support.site import POOLDECK
+from tests.support.world import lock_body
 
 SPARE_BYTES = 300 * MIB
 JOB = {"command": ["true"], "pool": "lab"}
@@ -82,6 +83,12 @@ def capped(lab):
     server = psutil.Process(lab.server.pid)
     server.rlimit(psutil.RLIMIT_DATA, [server.memory_info().data + SPARE_BYTES] * 2)
     return lab
+
+
+def test_a_lock_may_be_larger_than_other_bodies(capped):
+    body = lock_body()
+    body["declaration"]["files"] |= {f"part-{number}.txt": "#" * MIB for number in range(3)}
+    assert capped.api.post("locks/", json=body).status_code == 200
 
 
 def test_each_documented_limit_is_here():

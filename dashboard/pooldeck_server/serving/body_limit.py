@@ -19,6 +19,7 @@ from pooldeck_server.runs.task_tokens import EngineJob
 from pooldeck_server.sockets.base import read
 from pooldeck_server.storage.stores import StoreFailed
 
+_LOCKS = "/api/v1/locks/"
 _CODE_UPLOAD = re.compile(r"/api/v1/projects/[^/]+/code/[^/]+/")
 _BATCH_UPLOAD = re.compile(r"/api/v1/attempts/[^/]+/batches/")
 _FILE_UPLOAD = re.compile(r"/api/v1/runs/([^/]+)/artifacts/")
@@ -30,7 +31,7 @@ def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
     file_upload, datastore_upload = _FILE_UPLOAD.fullmatch(path), _DATASTORE_UPLOAD.fullmatch(path)
     if path == f"/api/v1/{engines.ROUTE}" and isinstance(identify(authorization), EngineJob):
         return 2 * limits.BATCH_BYTES
-    if path == "/api/v1/locks/" and isinstance(identify(authorization), Caller):
+    if path == _LOCKS and isinstance(identify(authorization), Caller):
         return environments.LOCK_BYTES
     if not (file_upload or datastore_upload or _CODE_UPLOAD.fullmatch(path) or _BATCH_UPLOAD.fullmatch(path)):
         return settings.DATA_UPLOAD_MAX_MEMORY_SIZE
@@ -56,7 +57,7 @@ class BodyLimit:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope["headers"])
         size_bytes, limit = int(headers.get(b"content-length", 0)), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-        if size_bytes > limit and scope["method"] == "PUT":
+        if size_bytes > limit and scope["method"] == ("POST" if scope["path"] == _LOCKS else "PUT"):
             try:
                 limit = await read(_upload_limit, scope["path"], headers.get(b"authorization", b""), size_bytes)
             except Refused as refusal:
