@@ -42,9 +42,11 @@ def after_batch(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -
     until_ms = (
         max((column.times_ms[-1] for column in batch.readings.values() if column.values), default=0) - SETTLING_MS
     )
+    # A gang's ranks start together, and must not all be reviewed in the same second.
+    head_start_ms = 0 if stream.reviewed_ms else (stream.pk - 1) % 200 * 250
     if batch.ended:
         catch_up(stream, attempt, now)
-    elif until_ms >= stream.reviewed_ms + EVERY_MS:
+    elif until_ms >= stream.reviewed_ms + EVERY_MS - head_start_ms:
         _review(stream, attempt, until_ms, now)
 
 
