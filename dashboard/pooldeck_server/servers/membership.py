@@ -66,8 +66,9 @@ class Membership:
     def join(self) -> None:
         if not is_shared():
             return
-        self._traits = _traits()
         with transaction.atomic():
+            # Under the write lock, or another server might read the folder's mark before it is written.
+            self._traits = _traits()
             self._refuse_to_differ()
             self._beat()
         if settings.REDIS_URL:

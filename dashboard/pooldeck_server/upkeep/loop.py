@@ -32,19 +32,23 @@ class Upkeep:
 
     def _repeat(self, name: str, chore: Callable[[datetime], None]) -> None:
         while not self._stopping.wait(TICK_SECONDS):
-            try:
-                if membership.own.leads:
-                    chore(timezone.now())
-            except Exception as error:
-                log_failure(f"{name} failed", error)
-                connection.close()
+            if membership.own.leads:
+                _attempt(name, chore, timezone.now())
 
     def _tidy(self, now: datetime) -> None:
         if now >= self._next_sweep:
             self._next_sweep = now + SWEEP_EVERY
-            retention.apply(now)
-            sending.forget_old(now)
+            _attempt("Deleting old runs and files", retention.apply, now)
+            _attempt("Forgetting old alerts", sending.forget_old, now)
             while roll_up_old_readings(now) and not self._stopping.wait(0.2):
                 pass
             release_free_pages()
         remove_discarded(now)
+
+
+def _attempt(name: str, chore: Callable[[datetime], object], now: datetime) -> None:
+    try:
+        chore(now)
+    except Exception as error:
+        log_failure(f"{name} failed", error)
+        connection.close()
