@@ -45,5 +45,8 @@ export function duration(seconds) {
 }
 
 export function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+  if (element.textContent === text) return;
+  // A new text node would have styles worked out again.
+  if (text && element.childNodes.length === 1 && element.firstChild instanceof Text) element.firstChild.data = text;
+  else element.textContent = text;
 }

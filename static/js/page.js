@@ -14,6 +14,7 @@ const METRICS_PAUSE_MS = 2000;
 const FALLBACK_MS = 30000;
 // With a working socket, only figures that grow by the clock get old. A hundred open pages should cost little.
 const QUIET_FALLBACKS = 10;
+const SLICE_MS = 15;
 
 // Deleting a run makes its page a 404, and a reload for that must not overtake the form's own answer.
 let isLeaving = false;
@@ -86,8 +87,26 @@ async function fetchInto(main) {
   if (response.redirected || response.status === 404) return location.reload();
   if (!response.ok) return;
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  Idiomorph.morph(main, fresh.querySelector("main"), { callbacks: { beforeNodeMorphed } });
+  await morph(main, fresh.querySelector("main"));
   document.dispatchEvent(new Event("pagechange"));
+}
+
+/** Cards go one by one, with pauses, so that a page of many never holds up the user's next click. */
+async function morph(main, freshMain) {
+  const parts = [[main, freshMain]];
+  let pauseAt = 0;
+  for (const [part, freshPart] of parts) {
+    if (performance.now() > pauseAt) {
+      await new Promise((resolve) => setTimeout(resolve));
+      pauseAt = performance.now() + SLICE_MS;
+    }
+    const putOffCards = (shown, fresh) => {
+      if (shown === part || shown.localName !== "live-card") return beforeNodeMorphed(shown, fresh);
+      parts.push([shown, fresh]);
+      return false;
+    };
+    Idiomorph.morph(part, freshPart, { callbacks: { beforeNodeMorphed: putOffCards } });
+  }
 }
 
 function beforeNodeMorphed(shown, fresh) {

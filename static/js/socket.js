@@ -76,6 +76,8 @@ function showOffline(isOffline) {
   const since = (lastHeard ?? new Date(performance.timeOrigin)).toLocaleTimeString();
   if (isOffline) notice.lastElementChild.textContent = `Reconnecting. What you see is from ${since}.`;
   notice.hidden = !isOffline;
+  // With :has() in its place, every change on the page would have all styles checked.
+  document.body.classList.toggle("is-cut-off", isOffline);
 }
 
 function receive(message) {
