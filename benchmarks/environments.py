@@ -7,16 +7,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from benchmarks.harness import Result, median_ms, running_site
+from benchmarks.starts import job_start_ms
 from pooldeck.envs import checks, evidence
 from pooldeck.protocol.environments import REQUIREMENTS, Lock
 from pooldeck.protocol.records import load
-from tests.support.site import POOLDECK, Site
+from tests.support.site import POOLDECK
 
 PACKAGES = "scipy\nscikit-learn\npandas\nmatplotlib\ntransformers\ndatasets\n"
 ROUNDS = 5
@@ -51,19 +51,13 @@ def _lock_and_build() -> Result:
     return Result("Lock and build, against bare uv", statistics.median(a / b for a, b in pairs), "×", 1.2, detail)
 
 
-def _start_ms(site: Site, **request: int) -> float:
-    run = site.post("jobs/", command=["python", "-S", "-c", "import time; print(time.time())"], **request)
-    time.sleep(1)  # Polling now would compete with what is measured.
-    return 1000 * (float(site.wait_for_line(run["id"], "")) - datetime.fromisoformat(run["created_at"]).timestamp())
-
-
 def measure() -> Iterator[Result]:
     yield _lock_and_build()
     with running_site() as site:
         (site.folder / "r.txt").write_text(PACKAGES)
         site.cli("env", "build", "r.txt", "--pool", "local").check_returncode()
         number = site.get("locks/")["results"][0]["id"]
-        pairs = [(_start_ms(site, lock=number), _start_ms(site)) for _ in range(JOBS)]
+        pairs = [(job_start_ms(site, lock=number), job_start_ms(site)) for _ in range(JOBS)]
         with_it, without = map(statistics.median, zip(*pairs, strict=True))
         detail = f"{with_it:.0f} ms against {without:.0f} ms, medians of {JOBS}"
         yield Result("A cached environment adds to a task's start", with_it - without, " ms", 200, detail)

@@ -17,9 +17,9 @@ JOBS = 20
 RESTARTS = 5
 
 
-def _job_start_ms(site: Site, code: str) -> float:
+def job_start_ms(site: Site, **request: object) -> float:
     """From the run's creation on the server until the task's interpreter has run its first line."""
-    run = site.post("jobs/", command=["python", "-S", "-c", "import time; print(time.time())"], code_sha256=code)
+    run = site.post("jobs/", command=["python", "-S", "-c", "import time; print(time.time())"], **request)
     time.sleep(1)  # Polling now would compete with what is measured.
     return 1000 * (float(site.wait_for_line(run["id"], "")) - datetime.fromisoformat(run["created_at"]).timestamp())
 
@@ -37,7 +37,7 @@ def measure() -> Iterator[Result]:
         code, file_count = code_archive.upload(
             Api(SignIn(site.url, site.token)), "default", Path(pooldeck.__file__).parent
         )
-        jobs = [_job_start_ms(site, code) for _ in range(JOBS)]
+        jobs = [job_start_ms(site, code_sha256=code) for _ in range(JOBS)]
         detail = f"median {statistics.median(jobs):.0f} ms, with {file_count} uploaded files"
         yield Result(f"Job accepted to process started, slowest of {JOBS}", max(jobs), " ms", 300, detail)
 

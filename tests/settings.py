@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 
-for name in [name for name in os.environ if name.startswith("POOLDECK_")]:
+for name in [name for name in os.environ if name.startswith(("POOLDECK_", "AWS_"))]:
     del os.environ[name]
 os.environ["POOLDECK_HOME"] = tempfile.mkdtemp(prefix="pooldeck-tests-")
 os.environ["POOLDECK_DATABASE_URL"] = os.environ.get("TEST_DATABASE_URL", "")

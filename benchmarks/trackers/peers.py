@@ -2,7 +2,6 @@
 
 import os
 import random
-import socket
 import subprocess
 import sys
 import uuid
@@ -13,6 +12,7 @@ import httpx
 
 from benchmarks.trackers.base import Tracker, spiked_series
 from benchmarks.trackers.client import NAMES, PARAMS
+from tests.support.services import free_port
 from tests.support.site import wait_until
 
 ENVIRONMENTS = Path(os.environ.get("BENCHMARK_PEERS") or Path(sys.prefix, "peers"))
@@ -28,8 +28,7 @@ class Peer(Tracker):
         if not Path(self.python).exists():
             subprocess.run([sys.executable, "-m", "venv", ENVIRONMENTS / self.name], check=True)
             subprocess.run([self.python, "-m", "pip", "install", "--quiet", f"{self.name}=={self.version}"], check=True)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self.site.settings |= {**_NO_TELEMETRY, "AWS_EC2_METADATA_DISABLED": "true", "PYTHONDONTWRITEBYTECODE": None}

@@ -16,6 +16,8 @@ import uuid
 from datetime import timedelta
 from pathlib import Path
 
+from packaging.version import Version
+
 from pooldeck import __version__
 from pooldeck.courier.parcel import Address, Parcel
 from pooldeck.outbox import layout
@@ -24,6 +26,7 @@ from pooldeck.protocol.tracking import Opening
 from tests.support.site import Site
 
 RELEASED = Path(__file__).with_name("released")
+NEWEST = max(RELEASED.glob("*"), key=lambda path: Version(path.name), default=RELEASED)
 DAY = timedelta(days=1)
 # The store must look as it did, however old it is.
 TIMELESS = {"POOLDECK_FULL_RATE_READINGS_DAYS": 10**5, "POOLDECK_LOST_AFTER_SECONDS": 10**5}

@@ -91,6 +91,8 @@ def test_after_a_restore_agents_and_scripts_send_again_what_they_hold(site):
             run.log({"n": step}, step)
             step += 1
             time.sleep(0.01)
+        with open("total", "w") as total:
+            total.write(str(step))
     """)
     tracked = wait_until(lambda: [run for run in site.get("runs/")["results"] if "n" in run["summary"]])[0]["id"]
     succeeded(site.cli("backup", "then.zip"))
@@ -103,7 +105,7 @@ def test_after_a_restore_agents_and_scripts_send_again_what_they_hold(site):
     assert site.attempt(counter.id)["delivery"]["missing_batches"] == script.wait() == 0
     site.wait_for(tracked, "completed")
     steps = [step for step, _ in site.values(tracked, "n")]
-    assert steps == list(range(len(steps)))
+    assert steps == list(range(int((site.folder / "total").read_text())))
 
 
 def test_what_a_node_no_longer_holds_is_shown_as_a_gap(site):

@@ -41,7 +41,7 @@ HEAD = """
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, migrated_database):
-    site = prepared_site(tmp_path_factory.mktemp("site"), migrated_database, OMP_NUM_THREADS=1)
+    site = prepared_site(tmp_path_factory.mktemp("site"), migrated_database, OMP_NUM_THREADS=1, TESTED_BY=os.getpid())
     try:
         site.start_server()
         for name in ("node-1", "node-2"):
@@ -137,8 +137,9 @@ NOISY = """
 
 
 def workers():
-    found = [one for one in psutil.process_iter(["cmdline"]) if "pooldeck.orca.worker" in (one.info["cmdline"] or ())]
-    own = [one for one in found if one.environ().get("PYTEST_CURRENT_TEST", "").startswith("tests/long/test_estimator")]
+    every = psutil.process_iter(["cmdline", "environ"], ad_value={})
+    found = [one for one in every if "pooldeck.orca.worker" in one.info["cmdline"]]
+    own = [one for one in found if one.info["environ"].get("TESTED_BY") == str(os.getpid())]
     return [one for one in own if one.ppid() not in {other.pid for other in own}]
 
 

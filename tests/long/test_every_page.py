@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.compatibility.record import RELEASED, TIMELESS
+from tests.compatibility.record import NEWEST, TIMELESS
 from tests.conftest import closed_cleanly
 from tests.support.browsing import browser, visit  # noqa: F401
 from tests.support.site import Site
@@ -49,7 +49,7 @@ def axe(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stocked(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("stocked"), **TIMELESS)
-    site.cli("restore", max(RELEASED.iterdir()) / "store.zip").check_returncode()
+    site.cli("restore", NEWEST / "store.zip").check_returncode()
     yield site.start_server()
     closed_cleanly(site)
 

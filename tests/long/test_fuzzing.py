@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility.record import RELEASED
+from tests.compatibility.record import NEWEST
 from tests.conftest import closed_cleanly
 from tests.support import network
 from tests.support.site import POOLDECK, Site
@@ -35,7 +35,7 @@ parameters = { "path.name" = "lab" }
 
 @pytest.mark.timeout(3600)
 def test_no_request_makes_a_server_error_or_hangs(tmp_path):
-    site, release = Site(tmp_path), max(RELEASED.iterdir())
+    site, release = Site(tmp_path), NEWEST
     site.cli("restore", release / "store.zip").check_returncode()
     (tmp_path / "schemathesis.toml").write_text(CONFIGURATION)
     # With no way out: some routes call the address that they are given.

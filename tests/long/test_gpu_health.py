@@ -59,8 +59,13 @@ def test_a_slow_gpu_is_cordoned_gets_no_work_and_returns(site):
 
 def test_a_check_gives_way_to_a_task_and_doctor_passes_beside_the_agent(site):
     driver = FakeDriver(site.folder, [hopper_card(0, real_time_share=100)])
-    agent = psutil.Process(site.start_agent(**driver.env).pid)
-    (checking,) = wait_until(lambda: [one for one in agent.children() if "--facts" in one.cmdline()])
+    agent = site.start_agent(**driver.env)
+
+    def checks():
+        every = psutil.process_iter(["ppid", "cmdline"], ad_value=())
+        return [one for one in every if one.info["ppid"] == agent.pid and "--facts" in one.info["cmdline"]]
+
+    (checking,) = wait_until(checks)
     run = site.submit(SHOW_DEVICES, gpus=1)
     site.wait_for_line(run, "devices")
     assert not is_alive(checking.pid)

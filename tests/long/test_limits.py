@@ -16,6 +16,7 @@ from tests.support.world import lock_body
 
 SPARE_BYTES = 300 * MIB
 JOB = {"command": ["true"], "pool": "lab"}
+ADDRESS = {"server_url": "http://127.0.0.1:9"}
 SHA = "0" * 64
 # By the first words of its row in the docs. A number is the length that a body claims to have.
 REQUESTS = {
@@ -38,7 +39,7 @@ REQUESTS = {
     "Benchmark": [("POST", "benchmarks/", {"pool": "lab"} | one) for one in ({"dim": 65_537}, {"seconds": 86_401})],
     "A pool's settings": [("PATCH", "pools/lab/", {"grace_seconds": 3601})],
     "A list in an engine's": [
-        ("POST", "pools/", {"name": "k", "backend": "kubernetes", "settings": {"pull_secrets": ["a"] * 101}})
+        ("POST", "pools/", {"name": "k", "backend": "kubernetes", "settings": ADDRESS | {"pull_secrets": ["a"] * 101}})
     ],
     "Secrets of a project": [("PUT", "projects/default/secrets/A/", {"value": "x" * (32 * 1024 + 1)})],
     "Life of a user's token": [

@@ -18,7 +18,7 @@ def test_retry_catch_timeout_and_environment_work_on_a_pool(lab):
         settings = Config("settings", default_value={"depth": 3})
 
         @environment(vars={"GREETING": "a 'b' $HOME"})
-        @retry(times=1, minutes_between_retries=0.02)
+        @retry(times=1, minutes_between_retries=0.1)
         @step
         def start(self):
             import helper

@@ -1,9 +1,10 @@
 """The SDK under the real torchrun, Lightning and Transformers."""
 
 import importlib.util
-import socket
 
 import pytest
+
+from tests.support.services import free_port
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 RANKED = """
@@ -18,11 +19,6 @@ RANKED = """
 def needs(*names):
     missing = [name for name in names if importlib.util.find_spec(name) is None]
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}: scripts/setup trainers")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_the_ranks_of_two_nodes_make_one_run_and_the_next_launch_another(site):

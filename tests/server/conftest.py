@@ -1,7 +1,7 @@
 import pytest
 
 from pooldeck_server.database import is_shared, rows
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, browser_of
 
 
 @pytest.fixture
@@ -10,6 +10,11 @@ def cluster(db):
         # A rollback does not take back PostgreSQL's numbers.
         rows("SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S' AND relname !~ '^(auth|django)_'")
     return Cluster()
+
+
+@pytest.fixture
+def browser(cluster):
+    return browser_of(cluster.admin)
 
 
 @pytest.fixture(autouse=True)

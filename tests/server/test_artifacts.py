@@ -125,7 +125,7 @@ def test_content_that_went_missing_says_so_and_is_mended_by_another_upload(clust
         ("TABLE.CSV", b'\xef\xbb\xbfname,n\r\n\r\n"a,b",1\r\n', "<tr><th>name</th><th>n</th></tr><tr><td>a,b</td>"),
         ("saved.csv", b"name;share\ncat;0,5\n;\n", "<tr><td>cat</td><td>0,5</td></tr></table>"),
         ("long.log", b"x" * 300_000, "This is its beginning"),
-        ("no-ending", PNG, "<img src"),
+        ("no-ending", PNG, "preview is-image"),
         ("report.html", b"<p>", 'sandbox="allow-scripts"'),
         ("clip.mp4", b"\0", "<video"),
         ("model.pt", b"PK\0", "No preview"),

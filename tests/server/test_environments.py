@@ -1,20 +1,14 @@
-import dataclasses
-
 import pytest
 
-from pooldeck.protocol.environments import Declaration, Lock, Package, Target
+from pooldeck.protocol.environments import Target
 from pooldeck_server.errors import Conflict
 from pooldeck_server.pools.models import Node
 from tests.support.cluster import api_of, browser_of
-
-LINUX = Target("linux-x86_64", "2.28")
+from tests.support.world import LINUX, lock_body
 
 
 def body(version="2.13.0+cu130", target=LINUX, name="lab/requirements.txt", **changes):
-    torch = Package("torch", version, "pypi", "https://index.example", f"https://index.example/{version}.whl")
-    declared = Declaration("requirements", name, files={"requirements.txt": f"torch=={version}\n"})
-    lock = Lock("a" * 20, target, "3.11.7", [torch], **changes)
-    return {"declaration": dataclasses.asdict(declared), "lock": dataclasses.asdict(lock)}
+    return lock_body(version, name, target, **changes)
 
 
 def store(cluster, *arguments, **options):

@@ -9,15 +9,10 @@ from django.test.utils import CaptureQueriesContext
 
 from pooldeck_server.accounts.models import Membership, User
 from pooldeck_server.web.templatetags.pooldeck import STATE_ICONS, icon
-from tests.support.cluster import api_with, browser_of
+from tests.support.cluster import api_with
 
 MARKUP = "<script>alert(1)</script>"
 LISTS = ["/", "/runs/", "/flows/", "/compute/pools/", "/compute/queue/", "/compute/nodes/"]
-
-
-@pytest.fixture
-def browser(cluster):
-    return browser_of(cluster.admin)
 
 
 @pytest.mark.parametrize("path", LISTS)

@@ -1,17 +1,12 @@
 import re
 
-import pytest
+from pytest_django.asserts import assertNotContains
 
 from tests.support.cluster import api_of, browser_of
 
 MARKUP = "<script>alert(1)</script>"
 TABS = ["", "charts/", "images/", "logs/", "files/", "code/"]
 COMPARISONS = ["", "differences/", "scatter/", "images/"]
-
-
-@pytest.fixture
-def browser(cluster):
-    return browser_of(cluster.admin)
 
 
 def test_users_text_stays_text_on_every_page(cluster, browser):
@@ -41,7 +36,7 @@ def test_another_projects_run_is_on_no_page_and_behind_no_route(cluster):
     assert {browser.post(path).status_code for path in ("/runs/1/edit/", "/runs/1/rerun/", "/files/1/delete/")} == {404}
     assert (api.patch("/api/v1/runs/1/", {}).status_code, api.delete("/api/v1/runs/1/").status_code) == (404, 404)
     for path in ("/runs/", "/runs/?group=tag", "/settings/storage/", "/api/v1/runs/groups/?group=flow"):
-        assert "secret" not in browser.get(path).text
+        assertNotContains(browser.get(path), "secret")
     assert browser.get("/runs/numbers/").json() == {"numbers": []}
 
 

@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+from pytest_django.asserts import assertNotContains
 
 from tests.support.cluster import api_of, browser_of, downloaded
 
@@ -97,7 +98,7 @@ def test_a_name_that_no_run_has_gets_a_guess_but_not_from_another_project(cluste
         "No run has a parameter or metric named 'val/ac'. Did you mean 'val/acc'?"
     ]
     outsider = api_of(cluster.add_user("far", other="admin"))
-    assert "val/acc" not in outsider.get("/api/v1/runs/?filter=val/ac>0").text
+    assertNotContains(outsider.get("/api/v1/runs/?filter=val/ac>0"), "val/acc")
     assert outsider.get("/api/v1/names/").json() == {"params": [], "metrics": []}
 
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 from django.utils import timezone
+from pytest_django.asserts import assertNotContains
 
 from pooldeck_server.pools.actions import set_price
 from pooldeck_server.pools.models import Pool
@@ -95,7 +96,7 @@ def test_totals_match_a_night_worked_out_by_hand_and_outlast_readings_and_runs(c
     assert float(rows[1]["measured_gpu_hours"]) == pytest.approx(1 / 6, abs=1e-3)
     page = browser_of(cluster.admin).get("/compute/usage/", span).text
     assert ("7.50 USD" in page, "deleted" in page) == (True, True)
-    assert "speech" not in browser_of(ada).get("/compute/usage/", {**span, "by": "project"}).text
+    assertNotContains(browser_of(ada).get("/compute/usage/", {**span, "by": "project"}), "speech")
 
 
 def test_what_was_not_measured_or_priced_is_not_zero(cluster):

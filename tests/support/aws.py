@@ -139,7 +139,6 @@ class Batch(ThreadingHTTPServer):
             "nodes": [],
         }
         self.jobs[job["id"]] = job | {"container": container | overrides, "reason": ""}
-        return accepted
 
     def terminatejob(self, request):
         job = self.jobs[request["jobId"]]

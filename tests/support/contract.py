@@ -185,7 +185,7 @@ class Contract:
 
     def test_records_that_never_arrive_show_on_the_run(self, rig):
         rig.change({"delivery_seconds": 5})
-        run = rig.running("import time; print('ready'); time.sleep(3); print('unheard'); exit(4)")
+        run = rig.running("import time; print('ready'); time.sleep(10); print('unheard'); exit(4)")
         rig.cable.cut()
         shown = rig.site.wait_for(run, "failed")
         assert (shown["cause"], rig.site.lines(run)) == ("Exited with code 4.", ["ready"])
@@ -194,7 +194,7 @@ class Contract:
     def test_an_engine_out_of_reach_degrades_its_pool_and_harms_no_job(self, rig):
         site = rig.site
         site.start_agent()
-        running = rig.running("print('ready')\nimport time, os\ntime.sleep(8)")
+        running = rig.running("print('ready')\nimport time\ntime.sleep(8)")
         rig.cut_engine()
         assert "Cannot reach" in wait_until(lambda: rig.pool["trouble"])
         waiting = rig.submit("pass")

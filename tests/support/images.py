@@ -3,11 +3,12 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+from tests.support.services import free_port
 
 TOOLS = ("podman", "buildah", "docker-registry", "busybox")
 _LIBRARIES = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libutil.so.1", "librt.so.1", "libresolv.so.2")
@@ -30,8 +31,7 @@ def engine_settings(folder):
 
 
 def start_registry(site, name, hashed_password=""):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     storage = {"filesystem": {"rootdirectory": f"{site.folder}/registry"}}
     settings = {"version": "0.1", "storage": storage, "http": {"addr": address}}
     if hashed_password:

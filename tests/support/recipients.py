@@ -4,12 +4,13 @@ import contextlib
 import email
 import email.policy
 import json
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 from aiosmtpd.controller import Controller
+
+from tests.support.services import free_port
 
 
 @contextlib.contextmanager
@@ -19,8 +20,7 @@ def mail_server(**options):
             box.messages.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
             return "250 OK"
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        box = SimpleNamespace(messages=[], port=probe.getsockname()[1])
+    box = SimpleNamespace(messages=[], port=free_port())
     controller = Controller(Handler(), "127.0.0.1", box.port, server_hostname="localhost", ready_timeout=30, **options)
     controller.start()
     try:

@@ -22,12 +22,13 @@ from tests.support.traces import paused, training
 PRIVATE = "heron"
 PASSWORD = "correct horse battery"
 SECRET = "open-sesame"
+LINUX = Target("linux-x86_64", "2.28")
 
 
-def lock_body(version="2.13.0+cu130", name=f"{PRIVATE}/requirements.txt"):
+def lock_body(version="2.13.0+cu130", name=f"{PRIVATE}/requirements.txt", target=LINUX, **changes):
     torch = Package("torch", version, "pypi", "https://index.example", f"https://index.example/{version}.whl")
     declared = Declaration("requirements", name, files={"requirements.txt": f"torch=={version}\n"})
-    lock = Lock("a" * 20, Target("linux-x86_64", "2.28"), "3.11.7", [torch])
+    lock = Lock("a" * 20, target, "3.11.7", [torch], **changes)
     return {"declaration": dataclasses.asdict(declared), "lock": dataclasses.asdict(lock)}
 
 

@@ -179,6 +179,7 @@ def test_cancelling_interrupts_the_script_which_has_readings(tracker):
     (run,) = wait_until(lambda: tracker.get("runs/", flow="patient")["results"])
     query = {"name": "memory_used_bytes", "kind": "reading"}
     wait_until(lambda: tracker.api.get(f"runs/{run['id']}/series/", params=query).is_success)
+    tracker.wait_for_line(run["id"], "ready")
     tracker.post(f"runs/{run['id']}/cancel/")
     assert (script.wait(60), tracker.run(run["id"])["state"], tracker.lines(run["id"])) == (
         130,

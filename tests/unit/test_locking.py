@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -244,9 +244,8 @@ def filler(calls):
 
 def test_many_at_once_build_once(store):
     calls = []
-    threads = [threading.Thread(target=store.ensure, args=("a", filler(calls), print)) for _ in range(8)]
-    for act in (threading.Thread.start, threading.Thread.join):
-        list(map(act, threads))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: store.ensure("a", filler(calls), print), range(8)))
     assert calls == ["a"]
 
 

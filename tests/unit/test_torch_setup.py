@@ -61,8 +61,9 @@ def test_the_variable_overrides_the_choice(index):
         torch_setup.plan(Survey(), "gpu", index)
 
 
-def test_a_torch_that_is_there_is_kept(capsys):
-    torch_setup.install(replace=False, dry_run=False)
+def test_a_torch_that_is_there_is_kept(capsys, index, monkeypatch):
+    monkeypatch.setenv(torch_setup.INDEX_VARIABLE, index)
+    torch_setup.install(replace=False, dry_run=True)
     assert "already there" in capsys.readouterr().out
 
 

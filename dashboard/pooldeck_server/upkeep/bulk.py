@@ -43,9 +43,7 @@ def apply(caller: Caller, action: str, numbers: Sequence[int], tags: Sequence[st
     if action == "delete" and deletion.delete(outcome.done, timezone.now()) < len(outcome.done):
         for number in Run.objects.only("pk").in_bulk(outcome.done):
             outcome.done.remove(number)
-            outcome.refused.append(
-                {"number": number, "detail": f"Run {number} was resumed. Cancel it first."}
-            )
+            outcome.refused.append({"number": number, "detail": f"Run {number} was resumed. Cancel it first."})
     return outcome
 
 

@@ -17,6 +17,6 @@ def test_a_builds_log_is_live_and_the_pages_fit_a_phone(site, visit, packages):
 
     page.set_viewport_size({"width": 390, "height": 800})
     for path in ("", "builds/1/", *(f"locks/1/{tab}" for tab in ("", "packages/", "changes/", "builds/", "runs/"))):
-        page.goto(f"{site.url}/environments/{path}")
+        assert page.goto(f"{site.url}/environments/{path}").ok, path
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
     expect(page.get_by_role("link", name="Settings")).to_be_in_viewport(ratio=1)

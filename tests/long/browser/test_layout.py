@@ -39,7 +39,7 @@ def test_every_page_fits_a_phone_even_with_long_names(lab, visit):
     page = visit(lab)
     page.set_viewport_size({"width": 390, "height": 800})
     for path in PAGES:
-        page.goto(lab.url + path)
+        assert page.goto(lab.url + path).ok == (path != "/runs/404/"), path
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
 
 
