@@ -80,7 +80,7 @@ def serve(listener: Listener, options: ServeOptions) -> None:
             # A page makes tens of thousands of objects, nearly all freed without the collector.
             gc.set_threshold(10_000)
             # The writer lets go of the interpreter for each row, and would wait 5 ms each time behind a page.
-            sys.setswitchinterval(0.0005)
+            sys.setswitchinterval(0.0001)
             if link:
                 print(_banner(address, link, admin.user.username, sign_in), flush=True)
             if link and options.open_browser:
