@@ -1,4 +1,4 @@
-"""Records this version in released/: its surface, a store, an outbox, and what a server says of the store.
+"""Records this version in released/: its surface, a store with what a server says of it, and what is kept elsewhere.
 
 Run it once for each release, as `python -m tests.compatibility.record`. What it wrote is never changed afterwards.
 """
@@ -7,22 +7,17 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from datetime import timedelta
 from pathlib import Path
 
 from packaging.version import Version
 
 from pooldeck import __version__
-from pooldeck.courier.parcel import Address, Parcel
-from pooldeck.outbox import layout
-from pooldeck.outbox.writer import OutboxWriter
-from pooldeck.protocol.tracking import Opening
+from tests.compatibility import leftovers
 from tests.support.site import Site
 
 RELEASED = Path(__file__).with_name("released")
@@ -58,7 +53,7 @@ def _lasting(first, second):
 
 
 def _fill(home):
-    """Return an admin's token and the paths that show all there is."""
+    """Return the world, an admin's token and the paths that show all there is."""
     os.environ.update(POOLDECK_HOME=str(home), DJANGO_SETTINGS_MODULE="pooldeck_server.settings")
     import django
 
@@ -87,25 +82,17 @@ def _fill(home):
     step = f"{world.flow.path}/{world.step_task}"
     of_metaflow = [world.flow.path, f"{step}/metadata", f"{step}/artifacts", f"files/{world.stored_path}"]
     paths = [*map("/api/v1/{}".format, paths), *map("/metaflow/default/{}".format, of_metaflow)]
-    return create_token(world.cluster.admin, "compatibility")[1], paths
-
-
-def _write_outbox(home):
-    opening = Opening(str(uuid.uuid4()), str(uuid.uuid4()), "default", "offline", "laptop", time.time())
-    parcel, lock = Parcel.create(home, Address(opening, "", layout.now_us()))
-    with lock, contextlib.closing(OutboxWriter(parcel.folder)) as writer:
-        writer.note("description", {"params": {"lr": 0.1}})
-        for step, value in enumerate([1.0, 0.5]):
-            writer.points(layout.METRICS, step, ["loss"], [value])
-        writer.lines("stdout", ["a line"])
-        writer.note("ended", {"reason": "exited", "elapsed_seconds": 1.0, "exit_code": 0})
+    return world, create_token(world.cluster.admin, "compatibility")[1], paths
 
 
 def record(target):
     target.mkdir(parents=True)
     (target / "surface.txt").write_text(surface())
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Site(folder, **TIMELESS)) as site:
-        token, paths = _fill(site.home)
+        world, token, paths = _fill(site.home)
+        leftovers.write_checkpoint(target, site.home)
+        leftovers.write_outbox(target, site.home)
+        leftovers.write_agents_folder(target, world.running, world.agent.credential)
         site.cli("backup", target / "store.zip").check_returncode()
         site.start_server().api.close()
         site.api = site.client(token)
@@ -116,8 +103,6 @@ def record(target):
             f"{json.dumps(key)}: {json.dumps(value)}" for key, value in {"token": token, **answers}.items()
         )
         (target / "answers.json").write_text(f"{{\n{lines}\n}}\n")
-        _write_outbox(site.home)
-        shutil.make_archive(target / "outbox", "zip", site.home, "outbox")
 
 
 if __name__ == "__main__":

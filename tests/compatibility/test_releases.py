@@ -3,11 +3,12 @@
 import contextlib
 import json
 import shutil
+import subprocess
 
 import httpx
 import pytest
 
-from tests.compatibility import record
+from tests.compatibility import leftovers, record
 from tests.compatibility.surface import breaks
 from tests.conftest import closed_cleanly
 from tests.support.site import Site
@@ -40,7 +41,7 @@ def test_a_removal_and_a_new_demand_are_breaks_and_an_addition_is_none():
 
 
 @each_release
-def test_a_store_and_an_outbox_open_whole(release, tmp_path):
+def test_a_store_an_outbox_and_an_agents_folder_open_whole(release, tmp_path):
     site, answers = Site(tmp_path, **record.TIMELESS), json.loads((release / "answers.json").read_text())
     with contextlib.ExitStack() as ending:
         ending.callback(closed_cleanly, site)
@@ -66,3 +67,20 @@ def test_a_store_and_an_outbox_open_whole(release, tmp_path):
         (run,) = site.get("runs/", flow="offline")["results"]
         assert (run["state"], run["params"], site.lines(run["id"])) == ("completed", {"lr": 0.1}, ["a line"])
         assert site.values(run["id"], "loss") == [(0, 1.0), (1, 0.5)]
+
+        (running,) = (run for run in answers["/api/v1/runs/"]["results"] if run["state"] == "running" and run["pool"])
+        (node_home := tmp_path / "node").mkdir()
+        subprocess.run(["tar", "-xzf", release / "agent.tar.gz", "-C", node_home], check=True)
+        (credential,) = node_home.rglob("credential.json")
+        credential.write_text(credential.read_text().replace("http://127.0.0.1", site.url))
+        site.start_agent(POOLDECK_HOME=node_home)
+        site.wait_for(running["id"], "completed")
+        assert site.values(running["id"], "loss")[-2:] == [(20, 1 / 20), (21, 0.25)]
+
+
+@each_release
+def test_an_estimators_checkpoint_opens_whole(release):
+    estimator = leftovers.line_fitter().load_orca_checkpoint(release / "checkpoint.pt")
+    line = estimator.get_model()
+    assert (line.weight.item(), line.bias.item()) == pytest.approx((2, 1), abs=1e-3)
+    assert len(estimator.history) == 30

@@ -1,0 +1,64 @@
+"""What a release leaves outside the server's store, each written by the code that writes it in earnest."""
+
+import contextlib
+import shutil
+import time
+import uuid
+
+from pooldeck.agent.home import AgentHome
+from pooldeck.client import config
+from pooldeck.courier.parcel import Address, Parcel
+from pooldeck.outbox import layout
+from pooldeck.outbox.writer import OutboxWriter
+from pooldeck.protocol.batch import Batch, Column, Ended, encode
+from pooldeck.protocol.tracking import Opening
+from pooldeck.supervisor.folder import AttemptFolder
+from pooldeck.supervisor.spool import SpoolWriter
+
+
+def line_fitter(**options):
+    import torch
+
+    from pooldeck.orca.learn.pytorch import Estimator
+
+    model = torch.nn.Linear(1, 1)
+    return Estimator.from_torch(model, torch.optim.SGD(model.parameters(), 0.3, 0.5), torch.nn.MSELoss(), **options)
+
+
+def write_checkpoint(target, home):
+    """Of 30 epochs on y = 2x + 1."""
+    import torch
+
+    x = torch.linspace(-1, 1, 8)[:, None]
+    line_fitter(model_dir=home / "model").fit((x, 2 * x + 1), epochs=30, batch_size=4)
+    shutil.copyfile(home / "model" / "latest.pt", target / "checkpoint.pt")
+
+
+def write_outbox(target, home):
+    opening = Opening(str(uuid.uuid4()), str(uuid.uuid4()), "default", "offline", "laptop", time.time())
+    parcel, lock = Parcel.create(home, Address(opening, "", layout.now_us()))
+    with lock, contextlib.closing(OutboxWriter(parcel.folder)) as writer:
+        writer.note("description", {"params": {"lr": 0.1}})
+        for step, value in enumerate([1.0, 0.5]):
+            writer.points(layout.METRICS, step, ["loss"], [value])
+        writer.lines("stdout", ["a line"])
+        writer.note("ended", {"reason": "exited", "elapsed_seconds": 1.0, "exit_code": 0})
+    shutil.make_archive(target / "outbox", "zip", home, "outbox")
+
+
+def write_agents_folder(target, running, credential):
+    """Of a node whose task logged one more point and ended while no agent ran."""
+    node = running.attempt.node
+    home = AgentHome(node.pool.name, node.name)
+    home.attempts.mkdir(parents=True)
+    config.write_sign_in(home.credential, config.SignIn("http://127.0.0.1", credential))
+    folder = AttemptFolder(home.attempts / str(running.attempt.uuid))
+    folder.create()
+    folder.write_pid()
+    late = Column()
+    late.append(21, 21_000, 0.25)
+    with contextlib.closing(SpoolWriter(folder.path, running.seq)) as spool:
+        spool.append(encode(Batch(metrics={"loss": late})))
+        spool.append(encode(Batch(ended=Ended("exited", 22.0, 0))), final=True)
+    # A zip cannot hold the doorbell, which is a named pipe.
+    shutil.make_archive(target / "agent", "gztar", config.home(), "agents")
