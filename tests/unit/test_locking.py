@@ -124,8 +124,9 @@ def test_a_wheelhouse_in_pips_settings_is_used_but_does_not_hide_the_pools_wheel
     [
         'find-links = ["wheels"]',
         'index = [{ name = "own", url = "wheels", format = "flat" }]\nsources.beside = { index = "own" }',
+        'index = [{ name = "own", url = "wheels", format = "flat", explicit = true }]\nsources.beside.index = "own"',
     ],
-    ids=["links", "source"],
+    ids=["links", "source", "explicit"],
 )
 def test_a_pyproject_may_name_a_folder_of_wheels_beside_it(solve, packages, tmp_path, table):
     packages.wheel("beside", "1", index="elsewhere")

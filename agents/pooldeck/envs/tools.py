@@ -87,7 +87,7 @@ def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tu
     names = {one.url: f"index-{number}" for number, one in enumerate(listed)}
     tables = [
         {"name": names[one.url], "url": one.url, "default": one is default, "explicit": one.role == "explicit"}
-        | ({"format": "flat"} if one.role == "links" else {})
+        | ({"format": "flat"} if one.is_flat else {})
         # PyTorch's index answers 403 for what it lacks.
         | ({"ignore-error-codes": [403]} if one.url.startswith("http://127.0.0.1:") else {})
         for one in {one.url: one for one in listed}.values()

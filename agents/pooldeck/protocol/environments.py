@@ -38,6 +38,8 @@ class Index:
     # "default" takes the default index's place, "explicit" serves only what `sources` sends there, and
     # "links" is a page or folder of files.
     role: str = "extra"
+    # Of one that `sources` can name, whatever its role: whether it is such a page or folder.
+    is_flat: bool = False
 
 
 @dataclass(frozen=True)

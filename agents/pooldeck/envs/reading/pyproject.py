@@ -107,8 +107,9 @@ class _Project:
             elif source:
                 self._relocate(canonicalize_name(name), source)
         for index in uv.get("index", []):
-            role = "links" if index.get("format") == "flat" else "default" if index.get("default") else "extra"
-            self._add_index(self._url(index["url"]), "explicit" if index.get("explicit") else role)
+            is_flat = index.get("format") == "flat"
+            role = "links" if is_flat else "default" if index.get("default") else "extra"
+            self._add_index(self._url(index["url"]), "explicit" if index.get("explicit") else role, is_flat)
         for key, role in (("index-url", "default"), ("extra-index-url", "extra"), ("find-links", "links")):
             for url in [urls] if isinstance(urls := uv.get(key, []), str) else urls:
                 self._add_index(self._url(url), role)
@@ -128,9 +129,9 @@ class _Project:
         if (name := canonicalize_name(package)) in map(evidence.pypi_name, self._declared.pypi):
             self._declared.sources[name] = named[index]
 
-    def _add_index(self, url: str, role: str) -> None:
+    def _add_index(self, url: str, role: str, is_flat: bool = False) -> None:
         if role != "explicit" or url in self._declared.sources.values():
-            self._declared.indexes.append(Index(url, role))
+            self._declared.indexes.append(Index(url, role, is_flat))
 
     def _relocate(self, name: str, source: Table) -> None:
         """To a repository, a URL or a folder."""
