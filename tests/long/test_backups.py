@@ -67,6 +67,9 @@ def test_a_round_trip_gives_a_new_machine_all_that_the_old_one_had(site, elsewhe
     made = json.loads(succeeded(site.cli("backup", "--json")).stdout)
     backup = next((site.home / "server/backups").iterdir())
     assert (made["path"], made["runs"], made["files"], backup.stat().st_mode & 0o777) == (str(backup), 1, 1, 0o600)
+    with zipfile.ZipFile(backup) as archive:
+        # The old server's lease would keep the new one out.
+        assert "tables/servers_server" not in archive.namelist()
     before, token = everything(site), site.token
     site.kill(site.server)
 

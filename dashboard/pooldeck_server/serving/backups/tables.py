@@ -7,12 +7,13 @@ from django.db.migrations.executor import MigrationExecutor
 
 from pooldeck.protocol import limits
 from pooldeck_server.database import allow_slow_transaction, rows
+from pooldeck_server.servers.models import Server
 from pooldeck_server.serving.backups.archive import TABLES, Manifest
 
 
 def _own_tables() -> list[str]:
-    # Django's record of migrations is made again by applying them.
-    names = set(connection.introspection.table_names()) - {"django_migrations"}
+    # Django's record of migrations is made again by applying them, and no running server uses the restored database.
+    names = set(connection.introspection.table_names()) - {"django_migrations", Server._meta.db_table}
     apps = {app for app, _ in MigrationExecutor(connection).loader.applied_migrations or ()} | {"django"}
     return sorted(name for name in names if name.partition("_")[0] in apps)
 
