@@ -1,17 +1,23 @@
 """Past each limit of docs/limits.md on requests, a real server and the real CLI refuse, with little memory to spare."""
 
+import contextlib
 import json
 import re
 import resource
 import socket
 import subprocess
+import time
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosed
 
+from pooldeck.protocol import VERSION, messages
 from pooldeck.protocol.limits import GIB, MIB
 from tests.support.site import POOLDECK
+from tests.support.sockets import dial, news, subscribe
 from tests.support.world import lock_body
 
 SPARE_BYTES = 300 * MIB
@@ -74,8 +80,25 @@ FILES = {
     ],
     "Uploaded folder": [("submit", "data.bin", 4 * GIB)],
 }
-# These take a store full of things, or a socket, and have tests where those are.
-ELSEWHERE = ("An Estimator's", "Jobs waiting", "On PostgreSQL", "GPUs on a node", "Recipients", "Topics", "Wrong pass")
+WITH_OWN_TESTS = ("Jobs waiting", "GPUs on a node", "Recipients", "Topics", "Wrong passwords")
+# The first is a logged file, and its caller counts the workers; tests/server/test_artifacts.py has the second.
+ELSEWHERE = ("An Estimator's", "On PostgreSQL")
+FILL_THE_QUEUE = """
+    import copy, uuid, django
+    django.setup()
+    from pooldeck_server.runs.models import Job, Run, Task
+
+    def copies(row, changes):
+        made = [copy.copy(row) for _ in changes]
+        for one, fields in zip(made, changes):
+            vars(one).update(id=None, uuid=uuid.uuid4(), **fields)
+        return type(row).objects.bulk_create(made)
+
+    job = Job.objects.get(pool__name="full")
+    runs = copies(job.run, [{}] * 9999)
+    jobs = copies(job, [{"run_id": run.pk} for run in runs])
+    copies(job.tasks.get(), [{"run_id": one.run_id, "job_id": one.pk} for one in jobs])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +118,8 @@ def test_a_lock_may_be_larger_than_other_bodies(capped):
 def test_each_documented_limit_is_here():
     table = (Path(__file__).parents[2] / "docs/limits.md").read_text().partition("## Tracking")[0]
     rows = re.findall(r"^\| (?!What)(.+?) \|", table, re.MULTILINE)
-    assert len(rows) > 20 and [row for row in rows if not row.startswith((*REQUESTS, *FILES, *ELSEWHERE))] == []
+    known = (*REQUESTS, *FILES, *WITH_OWN_TESTS, *ELSEWHERE)
+    assert len(rows) > 20 and [row for row in rows if not row.startswith(known)] == []
 
 
 @pytest.mark.parametrize("limit", REQUESTS)
@@ -132,3 +156,42 @@ def test_the_cli_refuses(capped, tmp_path, command, name, content):
     )
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert re.search(r"\b(1 MB|200 MB|100|100,000)\b", done.stderr), done.stderr
+
+
+def test_a_node_of_too_many_gpus(capped):
+    credential = capped.post("nodes/join/", pool="vast", name="vast")["credential"]
+    gpus = [messages.GpuInfo(f"GPU-{index}", index, "Test Card", GIB) for index in range(257)]
+    with dial(capped, "ws/agent/", credential) as agent, pytest.raises(ConnectionClosed, match="out of range"):
+        agent.send(messages.dumps(messages.Hello(VERSION, "0", "vast", "Linux", "linux-x86_64", 8, GIB, gpus=gpus)))
+        agent.send(messages.dumps(messages.Status(time.time())))
+        agent.recv(30)
+
+
+def test_too_many_recipients(capped):
+    hooks = [{"address": f"http://127.0.0.1:9/{number}", "kinds": ["nan_loss"]} for number in range(101)]
+    assert [capped.api.post("alert-recipients/", json=hook).status_code for hook in hooks] == [201] * 100 + [409]
+
+
+def test_too_many_wrong_passwords(capped):
+    with httpx.Client(base_url=capped.url, timeout=60, trust_env=False) as browser:
+        browser.get("/sign-in/")
+        form = {"username": "ada", "password": "wrong", "csrfmiddlewaretoken": browser.cookies["pooldeck_csrf"]}
+        assert [browser.post("/sign-in/", data=form).status_code for _ in range(11)] == [200] * 10 + [429]
+
+
+def test_too_many_waiting_jobs_and_topics(capped):
+    capped.post("pools/", name="full")
+    capped.post("pools/full/shapes/", cpus=1, memory_bytes=GIB)
+    capped.submit("pass", pool="full")
+    capped.run_script(FILL_THE_QUEUE, DJANGO_SETTINGS_MODULE="pooldeck_server.settings")
+    refusal = capped.api.post("jobs/", json=JOB | {"pool": "full"})
+    assert (refusal.status_code, "10,000 jobs" in refusal.text) == (409, True)
+    with contextlib.closing(capped.browser()) as browser:
+        assert browser.get("/compute/queue/").status_code == 200
+
+    runs = capped.get("runs/", page_size=1000)["results"]
+    with dial(capped, token=capped.token) as viewer:
+        for run in runs:
+            viewer.send(json.dumps({"subscribe": f"log/run/{run['id']}"}))
+        assert {news(viewer)["type"] for _ in runs} == {"snapshot"}
+        assert "1000" in json.dumps(subscribe(viewer, "pools"))

@@ -1,9 +1,11 @@
 import hashlib
 import io
+import random
 
 import pytest
 from PIL import Image
 
+from pooldeck_server.database import is_shared
 from pooldeck_server.storage import actions as storage
 from pooldeck_server.storage.stores import DiskStore
 from tests.support.cluster import api_of, browser_of, downloaded
@@ -143,3 +145,10 @@ def test_folders_sum_up_what_is_below_them(cluster, script):
     script.upload("out/picture", PNG, kind="image", step=0)
     page = browser_of(cluster.admin).get(f"/runs/{script.number}/files/?folder=out").context["page"]
     assert [(entry.name, entry.count, entry.size_bytes) for entry in page] == [("a", 2, 14), ("b", 1, 5)]
+
+
+def test_a_name_too_long_for_postgresqls_index_is_refused_there(script):
+    # PostgreSQL compresses an entry, so a repeated character would fit.
+    name = "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x9FFF), k=1000)))
+    answer = script.upload(name, b"weights")
+    assert (answer.status_code, "2,600 bytes" in answer.text) == ((400, True) if is_shared() else (200, False))

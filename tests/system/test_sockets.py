@@ -1,4 +1,3 @@
-import json
 import re
 import socket
 import uuid
@@ -11,11 +10,7 @@ from websockets.sync.client import connect
 from pooldeck.protocol import limits, messages
 from pooldeck.protocol.batch import Envelope
 from tests.support.site import wait_until
-
-
-def dial(site, path="ws/live/", token=None, **headers):
-    headers |= {"Authorization": f"Bearer {token}"} if token else {}
-    return connect(f"ws://127.0.0.1:{site.port}/{path}", additional_headers=headers, proxy=None, max_size=None)
+from tests.support.sockets import dial, news, subscribe
 
 
 def is_refused(site, *arguments, **options):
@@ -28,17 +23,6 @@ def is_refused(site, *arguments, **options):
 
 def cookie_from(link):
     return f"pooldeck_session={httpx.get(link, trust_env=False).cookies['pooldeck_session']}"
-
-
-def news(viewer):
-    while (message := json.loads(viewer.recv(30)))["type"] == "pulse":
-        pass
-    return message
-
-
-def subscribe(viewer, topic):
-    viewer.send(json.dumps({"subscribe": topic}))
-    return news(viewer)
 
 
 def test_sockets_refuse_no_token_a_wrong_kind_and_a_foreign_origin(lab):

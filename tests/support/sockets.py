@@ -1,0 +1,21 @@
+"""A real server's sockets, as a client sees them."""
+
+import json
+
+from websockets.sync.client import connect
+
+
+def dial(site, path="ws/live/", token=None, **headers):
+    headers |= {"Authorization": f"Bearer {token}"} if token else {}
+    return connect(f"ws://127.0.0.1:{site.port}/{path}", additional_headers=headers, proxy=None, max_size=None)
+
+
+def news(viewer):
+    while (message := json.loads(viewer.recv(30)))["type"] == "pulse":
+        pass
+    return message
+
+
+def subscribe(viewer, topic):
+    viewer.send(json.dumps({"subscribe": topic}))
+    return news(viewer)
