@@ -100,7 +100,8 @@ def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
         if half == 2:
             load.view(stalls=True)
         _taken_delays(viewers)
-        while time.monotonic() < began + half * seconds / 2:
+        until = time.monotonic() + seconds / 2
+        while time.monotonic() < until:
             for path in PAGES:
                 pages_ms[path].append(median_ms(lambda: browser.get(path).raise_for_status(), 1))  # noqa: B023
                 memory_mb.append(server.memory_info().rss / 1e6)
