@@ -31,7 +31,7 @@ TASK = f"""
 WATCH = """figure => {
     window.seen = [];
     const note = () => seen.push([Number(figure.textContent), Date.now() / 1000]);
-    new MutationObserver(note).observe(figure, {childList: true});
+    new MutationObserver(note).observe(figure, {childList: true, characterData: true, subtree: true});
 }"""
 
 
