@@ -5,7 +5,7 @@ There, building a query costs the ORM several times what running it costs the da
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -65,12 +65,36 @@ def consistent_read() -> Iterator[None]:
         connection.transaction_mode = mode  # type: ignore[attr-defined]
 
 
+def try_alone(work: Callable[[], Item]) -> Item | Exception:
+    """A failure undoes only this work, and is returned. An outage is raised."""
+    try:
+        with transaction.atomic():
+            return work()
+    except OUTAGES:
+        raise
+    except Exception as error:
+        return error
+
+
 def quick_filter(model: type[Row], defer: tuple[str, ...] = (), /, **equal: Any) -> list[Row]:
     """`model.objects.filter(**equal).defer(*defer)`, for plain columns and values other than None."""
+    sql = f"{_selection(model, defer)[0]} WHERE {_equations(model, tuple(equal), ' AND ')}"
+    return _instances(model, defer, rows(sql, *_prepared(model, equal)))
+
+
+def quick_among(model: type[Row], name: str, values: Iterable[Any], defer: tuple[str, ...] = ()) -> list[Row]:
+    """`quick_filter`, for any of several values."""
+    field: Any = model._meta.get_field(name)
+    sql = f"{_selection(model, defer)[0]} WHERE {connection.ops.quote_name(field.column)} IN ({{}})"
+    among = [_prepared(model, {name: value})[0] for value in set(values)]
+    return _instances(model, defer, rows_among(sql, among=among))
+
+
+def _instances(model: type[Row], defer: tuple[str, ...], selected: list[tuple[Any, ...]]) -> list[Row]:
     database = connections[DEFAULT_DB_ALIAS]
-    sql, names, conversions = _selection(model, defer, tuple(equal))
+    _, names, conversions = _selection(model, defer)
     found = []
-    for row in map(list, rows(sql, *_prepared(model, equal))):
+    for row in map(list, selected):
         for place, convert, column in conversions:
             row[place] = convert(row[place], column, database)
         found.append(model.from_db(DEFAULT_DB_ALIAS, names, row))
@@ -78,7 +102,7 @@ def quick_filter(model: type[Row], defer: tuple[str, ...] = (), /, **equal: Any)
 
 
 @functools.cache
-def _selection(model: type[models.Model], defer: tuple[str, ...], by: tuple[str, ...]) -> tuple[str, list[str], list]:
+def _selection(model: type[models.Model], defer: tuple[str, ...]) -> tuple[str, list[str], list]:
     """The query, the attribute for each of its columns, and the steps from the database's values to Python's."""
     fields = [field for field in model._meta.concrete_fields if field.name not in defer]
     columns = [field.get_col(model._meta.db_table) for field in fields]
@@ -88,16 +112,23 @@ def _selection(model: type[models.Model], defer: tuple[str, ...], by: tuple[str,
         for convert in (*connection.ops.get_db_converters(column), *column.get_db_converters(connection))
     ]
     listed = ", ".join(connection.ops.quote_name(str(field.column)) for field in fields)
-    sql = f"SELECT {listed} FROM {model._meta.db_table} WHERE {_equations(model, by, ' AND ')}"
-    return sql, [field.attname for field in fields], conversions
+    return f"SELECT {listed} FROM {model._meta.db_table}", [field.attname for field in fields], conversions
 
 
 def quick_save(row: models.Model, *names: str) -> None:
     """`row.save(update_fields=names)`."""
-    model, values = type(row), {name: getattr(row, name) for name in names}
-    sql = f"UPDATE {model._meta.db_table} SET {_equations(model, names, ', ')} WHERE id = %s"
+    sql = f"UPDATE {row._meta.db_table} SET {_equations(type(row), names, ', ')} WHERE id = %s"
     with connection.cursor() as cursor:
-        cursor.execute(sql, [*_prepared(model, values), row.pk])
+        cursor.execute(sql, [*_values_of(row, names), row.pk])
+
+
+def quick_save_all(model: type[Row], changed: Iterable[Row], *names: str) -> None:
+    """`model.objects.bulk_update(changed, names)`, for fields that are named as their columns."""
+    update_many(model._meta.db_table, names, {row.pk: _values_of(row, names) for row in changed})
+
+
+def _values_of(row: models.Model, names: tuple[str, ...]) -> list[Any]:
+    return _prepared(type(row), {name: getattr(row, name) for name in names})
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """One thread writes all that agents and scripts send, with one commit for whatever has queued up."""
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,13 +18,13 @@ Item = TypeVar("Item")
 # Bounds how long an acknowledgement, or a page that wants to write, waits behind a backlog.
 GROUP_SECONDS = 0.05
 # A job that may wait does so this long, since a commit for each would cost more than the jobs.
-GATHER_SECONDS = 0.1
+GATHER_SECONDS = 0.05
 TAKEN_TOGETHER = 50
 BEHIND_SECONDS = 0.1
 
 
 class _Job(NamedTuple):
-    # For each item, it returns a result or an exception.
+    # For each item, it returns a result or an exception. It may leave all but the first for a later call.
     take: Callable[[list[Any]], list[Any]]
     item: Any
     future: Future
@@ -43,8 +44,13 @@ def submit(work: Callable[[], T]) -> Future[T]:
     return _queue(_behind, _call, work, may_wait=False)
 
 
+def submit_shared(take: Callable[[list[Item]], list[T | Exception]], item: Item, may_wait: bool) -> Future[T]:
+    """In order with what `submit` queues. Neighbours share one call of `take`."""
+    return _queue(_behind, take, item, may_wait)
+
+
 def submit_ahead(take: Callable[[list[Item]], list[T | Exception]], item: Item, may_wait: bool) -> Future[T]:
-    """It overtakes what `submit` has queued, and nothing overtakes it. Neighbours share one call of `take`."""
+    """Like `submit_shared`, but it overtakes what the others have queued, and nothing overtakes it."""
     return _queue(_ahead, take, item, may_wait)
 
 
@@ -91,36 +97,33 @@ def _run() -> None:
         _has_work.clear()
         _is_urgent.clear()
         began = time.monotonic()
-        while _behind or (_ahead and _ahead[0].queued_at <= began):
-            _behind_since[:] = [max(began, min(lane[0].queued_at for lane in (_ahead, _behind) if lane))]
+        # What has only just come is left to gather company.
+        while (oldest := _oldest_queued_at()) <= max(began, time.monotonic() - GATHER_SECONDS):
+            _behind_since[:] = [max(began, oldest)]
             _write_group()
         _behind_since.clear()
 
 
-def _next_jobs() -> list[_Job]:
-    # Looked at first, so that all that was queued ahead before this job is seen.
-    has_other = bool(_behind)
-    if not _ahead:
-        return [_behind.popleft()] if has_other else []
-    jobs = [_ahead.popleft()]
-    while _ahead and _ahead[0].take is jobs[0].take and len(jobs) < TAKEN_TOGETHER:
-        jobs.append(_ahead.popleft())
-    return jobs
+def _oldest_queued_at() -> float:
+    return min((lane[0].queued_at for lane in (_ahead, _behind) if lane), default=math.inf)
 
 
 def _write_group() -> None:
-    jobs = _next_jobs()
+    jobs: list[_Job] = []
+    outcomes: list[Any] = []
     try:
         with metrics.COMMIT_SECONDS.time(), transaction.atomic():
             deadline = time.monotonic() + GROUP_SECONDS
-            outcomes = _attempt(jobs)
-            while time.monotonic() < deadline and not connection.needs_rollback and (more := _next_jobs()):
-                jobs += more
-                outcomes += _attempt(more)
+            while not jobs or (time.monotonic() < deadline and (_ahead or _behind) and not connection.needs_rollback):
+                for job, outcome in _take_next():
+                    jobs.append(job)
+                    outcomes.append(outcome)
             # A full disk makes SQLite undo the whole transaction, and atomic() would then end quietly.
             if connection.needs_rollback:
                 raise outcomes[-1] if isinstance(outcomes[-1], Exception) else RuntimeError("It was rolled back.")
     except Exception as error:
+        # If the transaction could not even begin, those next in turn are told.
+        jobs = jobs or _next_jobs()[1]
         outcomes = [error] * len(jobs)
         connection.close()
     for job, outcome in zip(jobs, outcomes, strict=True):
@@ -130,9 +133,22 @@ def _write_group() -> None:
             job.future.set_result(outcome)
 
 
-def _attempt(jobs: list[_Job]) -> list[Any]:
+def _next_jobs() -> tuple[deque[_Job], list[_Job]]:
+    # Counted first, so that all that was queued ahead before these jobs is seen.
+    behind_count = len(_behind)
+    lane, count = (_ahead, len(_ahead)) if _ahead else (_behind, behind_count)
+    jobs = [lane.popleft()]
+    while len(jobs) < min(count, TAKEN_TOGETHER) and lane[0].take is jobs[0].take is not _call:
+        jobs.append(lane.popleft())
+    return lane, jobs
+
+
+def _take_next() -> Iterable[tuple[_Job, Any]]:
+    lane, jobs = _next_jobs()
     try:
         with transaction.atomic():
-            return jobs[0].take([job.item for job in jobs])
+            outcomes = jobs[0].take([job.item for job in jobs])
     except Exception as error:
-        return [error] * len(jobs)
+        outcomes = [error] * len(jobs)
+    lane.extendleft(reversed(jobs[len(outcomes) :]))
+    return zip(jobs, outcomes, strict=False)

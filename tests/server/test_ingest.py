@@ -5,7 +5,7 @@ import pytest
 
 from pooldeck.protocol.batch import Batch, Envelope, encode
 from pooldeck.protocol.messages import GpuReading
-from pooldeck_server.backends import agents
+from pooldeck_server.backends import agent_batches
 from pooldeck_server.telemetry import log_blocks, sealing
 from pooldeck_server.telemetry.ingest import OutOfOrder
 from pooldeck_server.telemetry.models import Chunk, JournalEntry
@@ -56,7 +56,7 @@ def test_a_batch_that_trips_the_server_is_undone_and_rejected(run, monkeypatch):
 def test_a_node_cannot_write_to_anothers_attempt(cluster, run):
     stranger = cluster.add_node("node-2")
     message = Envelope(str(run.attempt.uuid), 2, 0).wrap(encode(Batch(metrics=columns({"loss": {1: 0.5}}))))
-    assert agents.take_batch(stranger.link, message, cluster.now).rejected
+    assert agent_batches.take_batch(stranger.node.pk, message, cluster.now).rejected
     assert run.shown["summary"] == {}
 
 

@@ -47,3 +47,22 @@ def test_what_goes_ahead_overtakes_a_backlog_in_one_call_and_a_failure_is_rolled
     assert (type(failing.exception()), type(refused.exception())) == (KeyError, ValueError)
     assert calls == [["a", "refused", "b"]]
     assert writer.submit(lambda: rows("SELECT name FROM written")).result(10) == [("a",), ("b",), ("behind",)]
+
+
+def test_what_a_shared_call_leaves_keeps_its_turn():
+    is_held, may_go_on, calls = threading.Event(), threading.Event(), []
+
+    def take_two(names):
+        calls.append(names)
+        return [create(name) for name in names[:2]]
+
+    writer.submit(lambda: is_held.set() or may_go_on.wait(10))
+    assert is_held.wait(10)
+    shared = [writer.submit_shared(take_two, name, may_wait=True) for name in "abc"]
+    between = writer.submit(lambda: create("d"))
+    last = writer.submit_shared(take_two, "e", may_wait=True)
+    may_go_on.set()
+
+    assert [future.result(10) for future in (*shared, between, last)] == list("abcde")
+    assert calls == [["a", "b", "c"], ["c"], ["e"]]
+    assert writer.submit(lambda: rows("SELECT name FROM written")).result(10) == [(name,) for name in "abcde"]

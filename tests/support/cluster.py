@@ -18,7 +18,7 @@ from pooldeck.protocol.messages import GpuInfo, Hello, Status
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.accounts.caller import Caller
 from pooldeck_server.accounts.models import Project
-from pooldeck_server.backends import agents, flows, liveness
+from pooldeck_server.backends import agent_batches, agents, flows, liveness
 from pooldeck_server.pools import joining
 from pooldeck_server.runs import actions as runs
 from pooldeck_server.runs.models import Run
@@ -221,7 +221,7 @@ class PlayedRun:
 
     def deliver(self, body, seq, previous):
         message = Envelope(str(self.attempt.uuid), seq, previous).wrap(body)
-        return agents.take_batch(self._link, message, self.cluster.now)
+        return agent_batches.take_batch(self._link.node_id, message, self.cluster.now)
 
     def send(self, batch):
         self.seq += 1

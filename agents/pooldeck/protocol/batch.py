@@ -201,17 +201,22 @@ def _check_range(numbers: "array[int]", lowest: int, highest: int, what: str) ->
 
 
 def _take_columns(counts: Dict[str, int], arrays: memoryview) -> Tuple[Dict[str, Column], memoryview]:
-    columns, start, axes = {}, 0, b""
+    length = sum(counts.values()) * _POINT_BYTES
+    # Slices of these cost much less than a conversion for each of a GPU node's many short columns.
+    integers, floats = array("q"), array("d")
+    integers.frombytes(arrays[:length])
+    floats.frombytes(arrays[:length])
+    columns, start, axes = {}, 0, None
     for name, count in counts.items():
-        size = count * 8
+        values_start = start + 2 * count
         # Metrics that are logged together have the same steps and times, which are then checked once, and shared.
-        if axes != (axes := bytes(arrays[start : start + 2 * size])):
-            steps, times_ms = array("q", axes[:size]), array("q", axes[size:])
+        if axes != (axes := integers[start:values_start]):
+            steps, times_ms = axes[:count], axes[count:]
             _check_range(steps, -limits.INTEGER, limits.INTEGER, "step")
             _check_range(times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
-        columns[name] = Column(steps, times_ms, array("d", bytes(arrays[start + 2 * size : start + 3 * size])))
-        start += 3 * size
-    return columns, arrays[start:]
+        start = values_start + count
+        columns[name] = Column(steps, times_ms, floats[values_start:start])
+    return columns, arrays[length:]
 
 
 def _take_lines(count: int, arrays: memoryview) -> Lines:

@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
-from django.db import transaction
-from django.db.models import F
-
-from pooldeck.protocol.batch import Ended, unwrap
+from pooldeck.protocol.batch import Ended
 from pooldeck.protocol.health import Checked, Conditions
-from pooldeck.protocol.messages import Ack, Heard, Hello, Missing, Status, Wanted
-from pooldeck.protocol.records import Malformed
+from pooldeck.protocol.messages import Heard, Hello, Missing, Status, Wanted
 from pooldeck_server import live
 from pooldeck_server.backends import assignments
 from pooldeck_server.backends.heartbeats import Heartbeats, UsualHeartbeats
-from pooldeck_server.database import OUTAGES, quick_filter, quick_save
+from pooldeck_server.database import quick_filter, quick_save, try_alone
 from pooldeck_server.errors import Refused
 from pooldeck_server.health import reports as health
 from pooldeck_server.health.selectors import checks
@@ -22,9 +19,7 @@ from pooldeck_server.pools import inventory
 from pooldeck_server.pools.actions import record_event
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs import reports
-from pooldeck_server.runs.models import Attempt, Run
 from pooldeck_server.runs.selectors import by_number_or_id, open_attempts
-from pooldeck_server.telemetry import ingest
 
 NODE_REMOVED = "node_removed"
 GIVEN_UP = "given_up"
@@ -90,23 +85,16 @@ def take_statuses(beats: list[Beat]) -> list[Heard | Greeted | Exception]:
             answers.append(Heard(status.sent_at))
         else:
             usual.leave_out(link.node_id)
-            answers.append(_take_unusual(beat))
+            answers.append(try_alone(partial(_take_unusual, *beat)))
     usual.store()
     return answers
 
 
-def _take_unusual(beat: Beat) -> Heard | Greeted | Exception:
-    link, status, now, hello = beat
-    try:
-        with transaction.atomic():
-            if hello:
-                return greet(link, hello, status, now)
-            link.heartbeats.take(_node(link), status, now)
-            return Heard(status.sent_at)
-    except OUTAGES:
-        raise
-    except Exception as error:
-        return error
+def _take_unusual(link: Link, status: Status, now: datetime, hello: Hello | None) -> Heard | Greeted:
+    if hello:
+        return greet(link, hello, status, now)
+    link.heartbeats.take(_node(link), status, now)
+    return Heard(status.sent_at)
 
 
 def take_conditions(link: Link, conditions: Conditions, now: datetime) -> None:
@@ -115,25 +103,6 @@ def take_conditions(link: Link, conditions: Conditions, now: datetime) -> None:
 
 def take_check(link: Link, checked: Checked, now: datetime) -> None:
     health.take_check(_node(link), checked, now)
-
-
-def take_batch(link: Link, message: bytes, now: datetime) -> Ack | None:
-    """None for a message so broken that there is no batch to answer for."""
-    try:
-        envelope, body = unwrap(message)
-    except Malformed:
-        count_unreadable(link)
-        return None
-    # A removed node needs no check here: its removal has closed its socket and ended its attempts.
-    for attempt in quick_filter(Attempt, uuid=envelope.attempt, node=link.node_id):
-        (attempt.run,) = quick_filter(Run, ("params", "notes"), id=attempt.run_id)
-        return ingest.store_batch(attempt, envelope, body, now)
-    count_unreadable(link)
-    return Ack(envelope.attempt, envelope.seq, rejected="this node has no such attempt")
-
-
-def count_unreadable(link: Link) -> None:
-    Node.objects.filter(pk=link.node_id).update(unreadable_messages=F("unreadable_messages") + 1)
 
 
 def take_missing(link: Link, missing: Missing, now: datetime) -> None:

@@ -7,13 +7,14 @@ from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from django.utils import timezone
 
 from pooldeck.protocol import health, messages
 from pooldeck.protocol.records import Malformed
 from pooldeck_server import live, writer
-from pooldeck_server.backends import agents, liveness
+from pooldeck_server.backends import agent_batches, agents, liveness
 from pooldeck_server.errors import Refused
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.identity import identify
@@ -22,12 +23,16 @@ from pooldeck_server.telemetry.ingest import OutOfOrder
 
 # With this many unanswered, the socket is no longer read, which holds the agent back.
 UNANSWERED_MESSAGES = 64
+# From so many on, batches wait for company: it costs each a moment, and leaves time for pages.
+FLEET_AGENTS = 50
 TEXT_MESSAGE_CHARS = 512 * 1024
 _TAKERS: dict[type, Callable[..., None]] = {
     messages.Missing: agents.take_missing,
     health.Conditions: agents.take_conditions,
     health.Checked: agents.take_check,
 }
+
+_connected: "WeakSet[AgentConsumer]" = WeakSet()
 
 
 class AgentConsumer(Consumer):
@@ -46,6 +51,7 @@ class AgentConsumer(Consumer):
         self._unheard: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
         self._greeted, self._wants_changed = asyncio.Event(), asyncio.Event()
         await self.accept()
+        _connected.add(self)
         for topic in (live.agent_topic(node.pk), live.GAP):
             self.listen(topic, lambda _: self._wants_changed.set())
         for work in (self._answer(self._unanswered), self._answer(self._unheard), self._send_wants(self.link)):
@@ -55,11 +61,14 @@ class AgentConsumer(Consumer):
         if self._closing or not self.link:
             return
         if text_data is None:
-            await self._submit(partial(agents.take_batch, self.link, bytes_data or b"", timezone.now()))
+            sent = agent_batches.Sent(self.link.node_id, bytes_data or b"", timezone.now())
+            may_wait = len(_connected) >= FLEET_AGENTS and len(sent.message) <= agent_batches.SMALL_BYTES
+            await self._unanswered.put(writer.submit_shared(agent_batches.take_batches, sent, may_wait))
         else:
             await self._take_text(self.link, text_data, timezone.now())
 
     async def disconnect(self, code: int) -> None:
+        _connected.discard(self)
         if self.link:
             writer.submit(partial(agents.part, self.link))
 
@@ -70,7 +79,7 @@ class AgentConsumer(Consumer):
         try:
             message = messages.loads(text if len(text) <= TEXT_MESSAGE_CHARS else "")
         except Malformed:
-            await self._submit(partial(agents.count_unreadable, link))
+            await self._submit(partial(agent_batches.count_unreadable, link.node_id))
             return
         if isinstance(message, messages.Hello):
             self._hello = message

@@ -47,10 +47,11 @@ def _is_on_card(stream: Stream, reading: str) -> bool:
     return stream.attempt_id is None or reading.endswith(TASK_CARD_READINGS)
 
 
-def publish(stream: Stream, batch: Batch, block: Block | None = None) -> None:
-    live.publish(f"card/{stream.key}", lambda: _card_delta(stream, batch))
+def publish(stream: Stream, seq: int, batch: Batch, block: Block | None = None) -> None:
+    """Its stream may have moved on from `seq` by the commit."""
+    live.publish(f"card/{stream.key}", lambda: _card_delta(stream, batch) | {"cursor": seq})
     if batch.metrics or batch.readings:
-        live.publish(f"points/{stream.key}", lambda: _points_delta(stream, batch))
+        live.publish(f"points/{stream.key}", lambda: _points_delta(stream, batch) | {"cursor": seq})
     if stream.attempt and batch.metrics:
         live.changed(live.metrics_topic(stream.attempt.run.uuid))
     if stream.attempt and (block or batch.open_lines):
@@ -58,7 +59,7 @@ def publish(stream: Stream, batch: Batch, block: Block | None = None) -> None:
 
 
 def publish_readings(stream: Stream, build: Callable[[], Batch]) -> None:
-    """Of a node, which hardly anyone watches. Its stream may have moved on by the commit."""
+    """Of a node, which hardly anyone watches."""
     cursor = {"cursor": stream.stored_seq}
     live.publish(f"card/{stream.key}", lambda: _card_delta(stream, build()) | cursor)
     live.publish(f"points/{stream.key}", lambda: _points_delta(stream, build()) | cursor)
@@ -101,8 +102,8 @@ def _card_delta(stream: Stream, batch: Batch) -> Content:
 
 def _points_delta(stream: Stream, batch: Batch) -> Content:
     if batch.record_count() - len(batch.lines.texts) > DELTA_POINTS:
-        return {"cursor": stream.stored_seq, "reload": True}
-    return {"cursor": stream.stored_seq, "series": _series_content(stream, _columns_of(batch), DELTA_POINTS)}
+        return {"reload": True}
+    return {"series": _series_content(stream, _columns_of(batch), DELTA_POINTS)}
 
 
 def _log_delta(stream: Stream, block: Block | None) -> Content:

@@ -31,10 +31,12 @@ class Layout:
 def store(node: Node, readings: dict[str, float], now: datetime) -> Layout | None:
     stream = ingest.stream_of("node", node)
     batch = _as_batch(list(readings), list(readings.values()), *_next_place(stream, now))
-    if points.append(stream, batch, now):
+    series_before = stream.series_count
+    points.append([(stream, batch)], now)
+    if stream.series_count > series_before:
         live.changed(live.POOLS)
     ingest.save_points(stream)
-    feeds.publish(stream, batch)
+    feeds.publish(stream, stream.stored_seq, batch)
     if not readings or batch.dropped:
         return None
     row = np.zeros(len(readings), journal.ROW)

@@ -1,10 +1,14 @@
-"""Writing a batch's points: its series, its journal row and the run's summaries."""
+"""Writing batches' points: their series, their journal rows and the runs' summaries."""
 
 import functools
 import itertools
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple, cast
 
+import numpy as np
 from django.db import transaction
 from django.db.models import F
 
@@ -13,10 +17,10 @@ from pooldeck.protocol.batch import Batch, Column
 from pooldeck_server.database import rows_among, write_many
 from pooldeck_server.findings import actions as findings
 from pooldeck_server.runs.descriptions import note_names
-from pooldeck_server.runs.models import KnownName, Run
+from pooldeck_server.runs.models import Attempt, KnownName, Run
 from pooldeck_server.telemetry import journal, sealing
 from pooldeck_server.telemetry.models import Kind, Stream
-from pooldeck_server.telemetry.samples import group_starts, json_number, nan_as_none
+from pooldeck_server.telemetry.samples import json_number, nan_as_none
 
 CARD_METRICS = 4
 READING_NAMES = 10_000
@@ -30,6 +34,14 @@ _ADD_SERIES = "INSERT INTO telemetry_series (stream_id, kind, name) VALUES (%s, 
 _FIND_SUMMARIES = "SELECT name FROM telemetry_metricsummary WHERE run_id = %s AND name IN ({})"
 
 _known_ids: dict[tuple, dict[str, int]] = {}
+
+
+class _Measured(NamedTuple):
+    """One batch's metrics."""
+
+    stream: Stream
+    metrics: dict[str, Column]
+    points: journal.Points
 
 
 def _share(row: str) -> str:
@@ -54,26 +66,26 @@ _SUMMARISE = f"""
 """
 
 
-def append(stream: Stream, batch: Batch, now: datetime) -> bool:
-    """Return whether the batch began a new series. Past the limit on names, it drops and counts points.
-
-    The caller saves the stream.
-    """
-    count_before = stream.series_count
-    metric_ids = series_ids(stream, Kind.METRIC, batch.metrics, batch)
-    reading_ids = series_ids(stream, Kind.READING, batch.readings, batch)
-    if not metric_ids and not reading_ids:
-        return False
-    points = journal.of_columns(metric_ids + reading_ids, [*batch.metrics.values(), *batch.readings.values()])
-    journal.append((stream.pk, points))
-    if metric_ids:
-        count = sum(len(column.values) for column in batch.metrics.values())
-        _summarise(stream, batch.metrics, points[:count], now)
-    stream.unsealed_batches += 1
-    stream.unsealed_points += len(points)
-    if sealing.is_due(stream):
-        sealing.seal(stream)
-    return stream.series_count > count_before
+def append(batches: Sequence[tuple[Stream, Batch]], now: datetime) -> None:
+    """Past the limit on names, it drops and counts points. The caller saves the streams."""
+    entries, measured = [], []
+    for stream, batch in batches:
+        metric_ids = series_ids(stream, Kind.METRIC, batch.metrics, batch)
+        if ids := metric_ids + series_ids(stream, Kind.READING, batch.readings, batch):
+            points = journal.of_columns(ids, [*batch.metrics.values(), *batch.readings.values()])
+            entries.append((stream.pk, points))
+            stream.unsealed_batches += 1
+            stream.unsealed_points += len(points)
+        if metric_ids:
+            count = sum(len(column.values) for column in batch.metrics.values())
+            measured.append(_Measured(stream, batch.metrics, points[:count]))
+            _note_latest(*measured[-1])
+    journal.append(*entries)
+    if measured:
+        _summarise(measured, now)
+    for stream, _ in batches:
+        if sealing.is_due(stream):
+            sealing.seal(stream)
 
 
 def series_ids(stream: Stream, kind: Kind, columns: dict[str, Column], batch: Batch) -> list[int]:
@@ -117,16 +129,25 @@ def _admit_metrics(stream: Stream, names: list[str]) -> list[str]:
     return [name for name in names if name in known]
 
 
-def _summarise(stream: Stream, metrics: dict[str, Column], points: journal.Points, now: datetime) -> None:
-    assert stream.attempt is not None
-    whole = journal.as_samples(points).merged(group_starts(points["series"]))
+def _summarise(measured: list[_Measured], now: datetime) -> None:
+    series = [(stream, name, column) for stream, metrics, _ in measured for name, column in metrics.items()]
+    starts = np.cumsum([0, *(len(column.values) for _, _, column in series[:-1])])
+    whole = journal.as_samples(np.concatenate([one.points for one in measured])).merged(starts)
+    keys = [(cast(Attempt, stream.attempt).run_id, name) for stream, name, _ in series]
+    origins_ms = np.repeat([one.stream.origin_ms for one in measured], [len(one.metrics) for one in measured])
     values = map(nan_as_none, (whole.last, whole.min, whole.max, whole.mean))
-    counts = (whole.finite, whole.finite + whole.nonfinite, whole.time_ms + stream.origin_ms)
-    table = zip(metrics, *values, *(column.tolist() for column in counts), strict=True)
-    write_many(_SUMMARISE, [(stream.attempt.run_id, *row) for row in table])
-    if whole.nonfinite.any():
-        findings.watch_losses(stream.attempt, dict(itertools.compress(metrics.items(), whole.nonfinite)), now)
+    counts = (whole.finite, whole.finite + whole.nonfinite, whole.time_ms + origins_ms)
+    table = zip(keys, *values, *(column.tolist() for column in counts), strict=True)
+    write_many(_SUMMARISE, [(*key, *row) for key, *row in table])
 
+    broken: dict[Stream, dict[str, Column]] = defaultdict(dict)
+    for stream, name, column in itertools.compress(series, whole.nonfinite):
+        broken[stream].setdefault(name, column)
+    for stream, columns in broken.items():
+        findings.watch_losses(cast(Attempt, stream.attempt), columns, now)
+
+
+def _note_latest(stream: Stream, metrics: dict[str, Column], points: journal.Points) -> None:
     stream.next_step = max(stream.next_step, min(int(points["step"].max()) + 1, limits.INTEGER))
     shown = dict(stream.card_metrics)
     for name in [*shown, *list(metrics)[:CARD_METRICS]]:
