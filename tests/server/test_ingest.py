@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -6,9 +7,9 @@ import pytest
 from pooldeck.protocol.batch import Batch, Envelope, encode
 from pooldeck.protocol.messages import GpuReading
 from pooldeck_server.backends import agent_batches
-from pooldeck_server.telemetry import log_blocks, sealing
+from pooldeck_server.telemetry import journal, log_blocks, review, sealing
 from pooldeck_server.telemetry.ingest import OutOfOrder
-from pooldeck_server.telemetry.models import Chunk, JournalEntry
+from pooldeck_server.telemetry.models import Chunk, JournalEntry, Stream
 from tests.support.cluster import columns
 
 
@@ -139,3 +140,19 @@ def test_a_nodes_missing_reading_is_absent_rather_than_zero(cluster):
     path = f"nodes/{node.node.pk}/series/"
     assert cluster.get(path, name="gpu/0/utilization_percent")["last"] == [0]
     assert cluster.api.get(f"/api/v1/{path}?name=gpu/0/power_watts").json()["code"] == "no_such_series"
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 0.25, 0.3, 1])
+def test_the_reviews_of_tasks_that_start_at_a_steady_pace_do_not_bunch(seconds_apart):
+    head_starts = [Stream(attempt_id=pk).stagger * review.LONGEST_HEAD_START_MS / 1000 for pk in range(1, 201)]
+    seconds = Counter(int(place * seconds_apart - head_start) % 60 for place, head_start in enumerate(head_starts))
+    assert max(seconds.values()) <= 10
+
+
+def test_reading_the_journal_back_reaches_the_time_asked_for_and_not_much_further(run):
+    for step in range(250):
+        run.log(loss={step: 1.0})
+    stream = run.attempt.stream
+    ids = [stream.series.get().pk]
+    steps = [journal.read_back(stream.pk, ids, 1000 * second)["step"].tolist() for second in (200, 149, -1)]
+    assert steps == [list(range(first, 250)) for first in (150, 50, 0)]

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Column
 from pooldeck_server.database import batched, rows, write_many
 from pooldeck_server.telemetry.samples import Samples
 
 ROW = np.dtype([("series", "<i8"), ("step", "<i8"), ("time_ms", "<i8"), ("value", "<f8")])
 Points = NDArray[Any]
+
+_PAGE = "SELECT id, body FROM telemetry_journalentry WHERE stream_id = %s AND id < %s ORDER BY id DESC LIMIT 100"
 
 
 def of_columns(series_ids: Sequence[int], columns: Sequence[Column]) -> Points:
@@ -37,9 +40,24 @@ def append(*entries: tuple[int, Points]) -> None:
 def read(stream_id: int, series_ids: Sequence[int] | None = None) -> Points:
     """By series, and within each in the order of arrival."""
     bodies = rows("SELECT body FROM telemetry_journalentry WHERE stream_id = %s ORDER BY id", stream_id)
-    points = np.frombuffer(b"".join(body for (body,) in bodies), ROW)
-    if series_ids is not None:
-        points = points[np.isin(points["series"], series_ids)]
+    return _sorted(_of_series([body for (body,) in bodies], series_ids))
+
+
+def read_back(stream_id: int, series_ids: Sequence[int], time_ms: int) -> Points:
+    """Like `read`, but it may leave out what came before the last point at or before that time."""
+    pages, before_id = [np.empty(0, ROW)], limits.INTEGER
+    while not (pages[0]["time_ms"] <= time_ms).any() and (page := rows(_PAGE, stream_id, before_id)[::-1]):
+        before_id = page[0][0]
+        pages.insert(0, _of_series([body for _, body in page], series_ids))
+    return _sorted(np.concatenate(pages))
+
+
+def _of_series(bodies: list[bytes], series_ids: Sequence[int] | None) -> Points:
+    points = np.frombuffer(b"".join(bodies), ROW)
+    return points if series_ids is None else points[np.isin(points["series"], series_ids)]
+
+
+def _sorted(points: Points) -> Points:
     return points[np.argsort(points["series"], kind="stable")]
 
 

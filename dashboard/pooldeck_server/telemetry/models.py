@@ -6,6 +6,8 @@ from pooldeck.protocol import limits
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.models import Attempt, Run
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 class Stream(models.Model):
     """The records of one attempt, or the readings of one node."""
@@ -52,6 +54,12 @@ class Stream(models.Model):
     @property
     def origin_ms(self) -> int:
         return round(self.origin.timestamp() * 1000)
+
+    @property
+    def stagger(self) -> float:
+        """From 0 to 1, to bring periodic work forward by. It spreads streams that start at once or at a steady pace."""
+        # Without the square, some pace of starting would cancel it.
+        return (((self.attempt_id or self.pk) - 1) % 1000) ** 2 * _GOLDEN_RATIO % 1
 
 
 class Kind(models.TextChoices):

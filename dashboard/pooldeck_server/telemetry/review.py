@@ -26,6 +26,7 @@ from pooldeck_server.telemetry.samples import Samples
 log = logging.getLogger(__name__)
 
 EVERY_MS = 60_000
+LONGEST_HEAD_START_MS = 55_000
 # Readings come from several threads, so the newest second may not be whole yet.
 SETTLING_MS = 3_000
 # A batch that covers longer is judged in wider steps.
@@ -42,8 +43,7 @@ def after_batch(stream: Stream, attempt: Attempt, batch: Batch, now: datetime) -
     until_ms = (
         max((column.times_ms[-1] for column in batch.readings.values() if column.values), default=0) - SETTLING_MS
     )
-    # A gang's ranks start together, and must not all be reviewed in the same second.
-    head_start_ms = 0 if stream.reviewed_ms else (stream.pk - 1) % 200 * 250
+    head_start_ms = 0 if stream.reviewed_ms else stream.stagger * LONGEST_HEAD_START_MS
     if batch.ended:
         catch_up(stream, attempt, now)
     elif until_ms >= stream.reviewed_ms + EVERY_MS - head_start_ms:
@@ -88,7 +88,7 @@ def _traces(stream: Stream, after_ms: int) -> Traces:
     for series_id, data in rows_among(_CHUNKS, after_ms, among=list(names)):
         parts[series_id].append(chunks.unpack(bytes(data)))
     if names and stream.unsealed_batches:
-        for series_id, points in journal.by_series(journal.read(stream.pk, list(names))).items():
+        for series_id, points in journal.by_series(journal.read_back(stream.pk, list(names), after_ms)).items():
             parts[series_id].append(journal.as_samples(points))
     traces: dict[int, Trace] = defaultdict(Trace)
     for series_id, pieces in parts.items():

@@ -36,8 +36,7 @@ _LAST_CHUNKS = """
 
 def is_due(stream: Stream) -> bool:
     enough_points = max(SEAL_AT_POINTS, min(WIDE_POINTS_PER_SERIES * stream.series_count, WIDE_POINTS))
-    # The streams of a gang or a fleet start together, and must not all be sealed in the same second.
-    share = 1 - (stream.pk - 1) % 64 / 256
+    share = 1 - stream.stagger / 4
     return stream.unsealed_batches >= share * SEAL_AT_BATCHES or stream.unsealed_points >= share * enough_points
 
 
