@@ -90,6 +90,19 @@ def quick_among(model: type[Row], name: str, values: Iterable[Any], defer: tuple
     return _instances(model, defer, rows_among(sql, among=among))
 
 
+def quick_attach(owners: Sequence[models.Model], name: str, defer: tuple[str, ...] = ()) -> list[Any]:
+    """`prefetch_related_objects(owners, name)`, for a foreign key. Return the related rows."""
+    keys = [getattr(owner, f"{name}_id") for owner in owners]
+    if not any(keys):
+        return []
+    model: Any = owners[0]._meta.get_field(name).related_model
+    related = {row.pk: row for row in quick_among(model, "id", filter(None, keys), defer)}
+    for owner, key in zip(owners, keys, strict=True):
+        if key:
+            setattr(owner, name, related[key])
+    return list(related.values())
+
+
 def _instances(model: type[Row], defer: tuple[str, ...], selected: list[tuple[Any, ...]]) -> list[Row]:
     database = connections[DEFAULT_DB_ALIAS]
     _, names, conversions = _selection(model, defer)

@@ -11,7 +11,7 @@ from django.db.models import F
 from pooldeck.protocol.batch import Batch, Envelope, decode, unwrap
 from pooldeck.protocol.messages import Ack
 from pooldeck.protocol.records import Malformed
-from pooldeck_server.database import quick_among, quick_filter, try_alone
+from pooldeck_server.database import quick_among, quick_attach, quick_filter, try_alone
 from pooldeck_server.pools.models import Node
 from pooldeck_server.runs.models import Attempt, Run
 from pooldeck_server.telemetry import ingest
@@ -57,9 +57,7 @@ def _leading_routine(queued: list[Sent]) -> Iterator[tuple[Envelope, Batch]]:
 
 def _take_routine(taken: list[Sent], routine: list[tuple[Envelope, Batch]]) -> None:
     attempts = quick_among(Attempt, "uuid", (envelope.attempt for envelope, _ in routine))
-    runs = {run.pk: run for run in quick_among(Run, "id", (one.run_id for one in attempts), _SELDOM_READ)}
-    for attempt in attempts:
-        attempt.run = runs[attempt.run_id]
+    quick_attach(attempts, "run", _SELDOM_READ)
     # One that is not its sender's is missing here, and is refused when each is taken alone.
     own = {(attempt.node_id, str(attempt.uuid)): attempt for attempt in attempts}
     arrivals = [

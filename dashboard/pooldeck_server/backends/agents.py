@@ -11,7 +11,7 @@ from pooldeck.protocol.messages import Heard, Hello, Missing, Status, Wanted
 from pooldeck_server import live
 from pooldeck_server.backends import assignments
 from pooldeck_server.backends.heartbeats import Heartbeats, UsualHeartbeats
-from pooldeck_server.database import quick_filter, quick_save, try_alone
+from pooldeck_server.database import consistent_read, quick_filter, quick_save, try_alone
 from pooldeck_server.errors import Refused
 from pooldeck_server.health import reports as health
 from pooldeck_server.health.selectors import checks
@@ -126,13 +126,12 @@ def part(link: Link) -> None:
         record_event(node.pool_id, f"{node.name} disconnected.", node=node)
 
 
+@consistent_read()
 def wanted(link: Link, now: datetime) -> Wanted:
     node = _node(link)
     if not node.connection:
         raise Refused("The other servers took this one for dead, with its sockets.", GIVEN_UP)
     if node.connection != link.connection:
         raise Refused("Another agent has connected as this node. Give each machine its own POOLDECK_HOME and --name.")
-    attempts = open_attempts().filter(node=node)
-    # The joins cost more to compile than all the rest.
-    held = attempts.select_related(*assignments.RELATED).prefetch_related("gpus") if attempts.exists() else []
-    return Wanted(list(map(assignments.of, held)), checks(node, now))
+    attempt_ids = open_attempts().filter(node=node).order_by().values_list("pk", flat=True)
+    return Wanted(assignments.of(attempt_ids), checks(node, now))

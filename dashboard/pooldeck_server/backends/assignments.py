@@ -1,12 +1,16 @@
 """What an agent or a runner is told about an attempt."""
 
+from collections.abc import Iterable
+
+from django.db.models import prefetch_related_objects
+
 from pooldeck.protocol.messages import SECRETS_VARIABLE, Assignment, Gang
 from pooldeck_server.backends import preparation
+from pooldeck_server.database import quick_among, quick_attach
 from pooldeck_server.runs import task_tokens
 from pooldeck_server.runs.models import Attempt, AttemptState, Job
+from pooldeck_server.telemetry.models import Stream
 from pooldeck_server.vault import selectors as vault
-
-RELATED = ("task__job__lock__environment", "run__project", "run__owner", "run__code", "stream")
 
 
 def _job_of(attempt: Attempt) -> Job:
@@ -18,7 +22,21 @@ def should_stop(attempt: Attempt) -> bool:
     return _job_of(attempt).stage == Job.Stage.STOPPING
 
 
-def of(attempt: Attempt) -> Assignment:
+def of(attempt_ids: Iterable[int]) -> list[Assignment]:
+    """Call inside a transaction. One query with joins would take longer to compile than all of these to run."""
+    attempts = sorted(quick_among(Attempt, "id", attempt_ids), key=lambda attempt: attempt.pk)
+    jobs = quick_attach(quick_attach(attempts, "task"), "job")
+    quick_attach(quick_attach(jobs, "lock"), "environment")
+    runs = quick_attach(attempts, "run", ("params", "notes"))
+    for name in ("project", "owner", "code"):
+        quick_attach(runs, name)
+    prefetch_related_objects(attempts, "gpus")
+    streams = quick_among(Stream, "attempt", (attempt.pk for attempt in attempts))
+    stored_seqs = {stream.attempt_id: stream.stored_seq for stream in streams}
+    return [_assignment(attempt, stored_seqs.get(attempt.pk, 0)) for attempt in attempts]
+
+
+def _assignment(attempt: Attempt, stored_seq: int) -> Assignment:
     run, task, job = attempt.run, attempt.task, _job_of(attempt)
     has_started = attempt.state != AttemptState.ASSIGNED
     secrets = {} if has_started else vault.values(run.project_id)
@@ -60,6 +78,6 @@ def of(attempt: Attempt) -> Assignment:
         millicpus=job.millicpus,
         memory_bytes=job.memory_bytes,
         gpu_count=attempt.gpu_count,
-        stored_seq=attempt.stream.stored_seq if hasattr(attempt, "stream") else 0,
+        stored_seq=stored_seq,
         secrets=secrets,
     )

@@ -52,9 +52,7 @@ def take_visit(authority: EngineJob, body: bytes, now: datetime) -> Orders:
         seq=ingest.stream_of("attempt", attempt).stored_seq,
         stop=is_stopping or has_ended,
         may_leave=has_ended and not is_needed,
-        assignment=assignments.of(Attempt.objects.select_related(*assignments.RELATED).get(pk=attempt.pk))
-        if is_asking
-        else None,
+        assignment=assignments.of([attempt.pk])[0] if is_asking else None,
     )
 
 

@@ -4,6 +4,7 @@ from django.db.models import F, QuerySet
 
 from pooldeck.benchmark import DEFAULT_DIM
 from pooldeck.protocol.health import Check
+from pooldeck_server.database import quick_among, quick_attach, quick_filter
 from pooldeck_server.health.models import Health
 from pooldeck_server.health.reports import CHECK_DTYPE
 from pooldeck_server.pools.models import Gpu, Node
@@ -34,8 +35,11 @@ def next_check_at(health: Health, now: datetime) -> datetime | None:
 
 
 def checks(node: Node, now: datetime) -> list[Check]:
-    found = []
-    for health in Health.objects.filter(gpu__node=node, gpu__present=True).select_related("gpu"):
+    found, present = [], {gpu.pk: gpu for gpu in quick_filter(Gpu, node=node.pk, present=True)}
+    if present:
+        quick_attach([node], "pool")
+    for health in sorted(quick_among(Health, "gpu", present), key=lambda health: health.pk):
+        health.gpu = present[health.gpu_id]
         health.gpu.node = node
         if moment := next_check_at(health, now):
             wait, seconds = max(0.0, (moment - now).total_seconds()), health.gpu.node.pool.check_seconds
