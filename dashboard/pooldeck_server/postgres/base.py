@@ -15,9 +15,11 @@ from psycopg.types.string import StrDumperUnknown
 from pooldeck_server.errors import Refused
 
 WRITE_LOCK = int.from_bytes(b"pooldeck")
-# A server that freezes while it writes loses the lock well before its nodes count as silent.
 _TAKE_WRITE_LOCK = (
+    # A server that freezes while it writes loses the lock well before its nodes count as silent.
     "SET LOCAL idle_in_transaction_session_timeout = '15s'; SET LOCAL lock_timeout = '20s'; "
+    # A foreign key's check would keep the plan of when its table was small: a whole scan for each new row.
+    "SET LOCAL plan_cache_mode = force_custom_plan; "
     f"SELECT pg_advisory_xact_lock({WRITE_LOCK})"
 )
 _SEE_ONE_MOMENT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
