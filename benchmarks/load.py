@@ -90,8 +90,10 @@ def measure() -> Iterator[Result]:
 
 def _steady(load: Load, viewer_count: int, seconds: float) -> Iterator[Result]:
     size, server = f"{len(load.nodes)} agents", psutil.Process(load.site.server.pid)
-    viewers = [load.view() for _ in range(viewer_count)]
+    opened_at, viewers = time.monotonic(), [load.view() for _ in range(viewer_count)]
     wait_until(lambda: all(viewer.has_all for viewer in viewers), 120)
+    detail = f"for {viewer_count} viewers that come at once"
+    yield Result(f"{size}: every card is shown", time.monotonic() - opened_at, " s", None, detail)
     time.sleep(SETTLING_SECONDS)
     browser, began, cpu_before = load.site.browser(), time.monotonic(), sum(server.cpu_times()[:2])
     pages_ms: dict[str, list[float]] = {path: [] for path in PAGES}

@@ -15,11 +15,11 @@ class PlayedViewer:
     def __init__(self, url: str, token: str, topics: list[str]) -> None:
         self._url, self._token, self._topics = f"{url.replace('http', 'ws', 1)}/ws/live/", token, topics
         self.delays_ms: list[float] = []
-        self.snapshots, self.ending = 0, ""
+        self._awaited, self.ending = set(topics), ""
 
     @property
     def has_all(self) -> bool:
-        return self.snapshots >= len(self._topics)
+        return not self._awaited
 
     async def run(self, stalls: bool = False) -> None:
         """One that stalls keeps its socket open and reads nothing."""
@@ -40,6 +40,7 @@ class PlayedViewer:
             self.ending = str(error)
 
     def _take(self, arrived_at: float, message: dict) -> None:
-        self.snapshots += message["type"] == "snapshot"
+        if message["type"] == "snapshot":
+            self._awaited.discard(message["topic"])
         if message["type"] == "delta" and (clock := message.get("series", {}).get(f"metric:{CLOCK_METRIC}")):
             self.delays_ms += [1000 * (arrived_at - sent_at) for sent_at in clock["value"]]

@@ -39,6 +39,8 @@ class ViewerConsumer(Consumer):
         self._topics: set[str] = set()
         # Deltas that arrive while a topic's snapshot is read, and must follow it.
         self._early: dict[str, list[str]] = {}
+        # Room for a page to change all its topics. Past that, the socket is no longer read.
+        self._requests: asyncio.Queue[str] = asyncio.Queue(2 * TOPICS)
         self._outbox: asyncio.Queue[str] = asyncio.Queue()
         self._backlog_chars = 0
         self._access_changed, self._gap = asyncio.Event(), asyncio.Event()
@@ -46,12 +48,20 @@ class ViewerConsumer(Consumer):
         await self.accept()
         self.listen(live.ACCESS, lambda _: self._access_changed.set())
         self.listen(live.GAP, lambda _: self._gap.set())
-        for work in (self._deliver(), self._pulse(), self._watch_access(), self._close_gaps()):
+        for work in (self._serve(), self._deliver(), self._pulse(), self._watch_access(), self._close_gaps()):
             self.in_background(work)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        # To wait for a snapshot here would leave the peer's pongs unread, and a busy server would drop it.
+        await self._requests.put((text_data or "")[: 2 * TOPIC_CHARS])
+
+    async def _serve(self) -> None:
+        while True:
+            await self._take_request(await self._requests.get())
+
+    async def _take_request(self, text: str) -> None:
         try:
-            request = load(dict[str, str], parse_object((text_data or "")[: 2 * TOPIC_CHARS]))
+            request = load(dict[str, str], parse_object(text))
         except Malformed:
             request = {}
         if "subscribe" in request:
