@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from django.utils import timezone
 
@@ -23,8 +24,8 @@ from pooldeck_server.telemetry.ingest import OutOfOrder
 
 # With this many unanswered, the socket is no longer read, which holds the agent back.
 UNANSWERED_MESSAGES = 64
-# From so many on, batches wait for company: it costs each a moment, and leaves time for pages.
-FLEET_AGENTS = 50
+# From so many on, from all agents, batches wait for company: it costs each a moment, and leaves time for pages.
+CROWD_BATCHES_PER_SECOND = 100
 TEXT_MESSAGE_CHARS = 512 * 1024
 _TAKERS: dict[type, Callable[..., None]] = {
     messages.Missing: agents.take_missing,
@@ -32,7 +33,12 @@ _TAKERS: dict[type, Callable[..., None]] = {
     health.Checked: agents.take_check,
 }
 
-_connected: "WeakSet[AgentConsumer]" = WeakSet()
+_batch_times: deque[float] = deque(maxlen=CROWD_BATCHES_PER_SECOND)
+
+
+def _arrives_in_a_crowd() -> bool:
+    _batch_times.append(now := time.monotonic())
+    return len(_batch_times) == CROWD_BATCHES_PER_SECOND and now - _batch_times[0] < 1
 
 
 class AgentConsumer(Consumer):
@@ -51,7 +57,6 @@ class AgentConsumer(Consumer):
         self._unheard: asyncio.Queue[Future[Any]] = asyncio.Queue(UNANSWERED_MESSAGES)
         self._greeted, self._wants_changed = asyncio.Event(), asyncio.Event()
         await self.accept()
-        _connected.add(self)
         for topic in (live.agent_topic(node.pk), live.GAP):
             self.listen(topic, lambda _: self._wants_changed.set())
         for work in (self._answer(self._unanswered), self._answer(self._unheard), self._send_wants(self.link)):
@@ -62,13 +67,12 @@ class AgentConsumer(Consumer):
             return
         if text_data is None:
             sent = agent_batches.Sent(self.link.node_id, bytes_data or b"", timezone.now())
-            may_wait = len(_connected) >= FLEET_AGENTS and len(sent.message) <= agent_batches.SMALL_BYTES
+            may_wait = _arrives_in_a_crowd() and len(sent.message) <= agent_batches.SMALL_BYTES
             await self._unanswered.put(writer.submit_shared(agent_batches.take_batches, sent, may_wait))
         else:
             await self._take_text(self.link, text_data, timezone.now())
 
     async def disconnect(self, code: int) -> None:
-        _connected.discard(self)
         if self.link:
             writer.submit(partial(agents.part, self.link))
 
