@@ -10,8 +10,6 @@ from urllib.parse import urlsplit
 
 import pytest
 from asgiref.sync import async_to_sync
-from asgiref.testing import ApplicationCommunicator
-from channels.db import database_sync_to_async
 from django.conf import settings
 from django.db import connection, transaction
 from django.test import Client
@@ -22,10 +20,11 @@ from pooldeck.protocol.batch import Batch, Envelope, encode
 from pooldeck_server import writer
 from pooldeck_server.accounts import actions as accounts
 from pooldeck_server.pools.models import Pool
-from pooldeck_server.sockets import agent, routing, viewer
+from pooldeck_server.sockets import routing
 from pooldeck_server.storage.stores import DiskStore
 from tests.support import recipients
 from tests.support.cluster import browser_of, downloaded
+from tests.support.consumers import Socket, read_in_this_thread
 from tests.support.played_flow import content
 from tests.support.routes import every_route
 from tests.support.world import PRIVATE, World, code_archive, lock_body
@@ -173,22 +172,17 @@ def test_the_table_has_every_route_and_every_method_that_writes(walk):
 
 async def open_socket(path, headers, topic=None):
     """Whether it was accepted, and the topic's snapshot given."""
-    socket = ApplicationCommunicator(routing.router, {"type": "websocket", "path": path, "headers": headers})
-    await socket.send_input({"type": "websocket.connect"})
-    is_let_in = (await socket.receive_output(30))["type"] == "websocket.accept"
+    socket = Socket(path, headers)
+    is_let_in = await socket.is_let_in()
     if is_let_in and topic:
-        await socket.send_input({"type": "websocket.receive", "text": json.dumps({"subscribe": topic})})
-        is_let_in = json.loads((await socket.receive_output(30))["text"])["type"] == "snapshot"
-    await socket.send_input({"type": "websocket.disconnect", "code": 1000})
-    await socket.wait(30)
+        await socket.ask({"subscribe": topic})
+        is_let_in = (await socket.answer())["type"] == "snapshot"
+    await socket.leave()
     return is_let_in
 
 
 def test_each_socket_and_topic_lets_in_whom_the_table_says(walk, monkeypatch):
-    # In this thread, which alone sees the test's transaction.
-    monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
-    for module, name in ((agent, "read"), (viewer, "read"), (viewer, "read_in_turn")):
-        monkeypatch.setattr(module, name, lambda query, *arguments: database_sync_to_async(query)(*arguments))
+    read_in_this_thread(monkeypatch)
     monkeypatch.setattr(writer, "submit", lambda *_, **__: None)
     rows = [row for row in walk.rows if row.method not in METHODS]
     sockets = {f"/{route.pattern}" for route in routing.router.routes if str(route.pattern)}

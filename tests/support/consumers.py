@@ -1,0 +1,34 @@
+"""The server's sockets in the test's own process, with no network between."""
+
+import json
+
+from asgiref.testing import ApplicationCommunicator
+from channels.db import database_sync_to_async
+
+from pooldeck_server.sockets import agent, routing, viewer
+
+
+def read_in_this_thread(monkeypatch):
+    """It alone sees the test's transaction."""
+    monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
+    for module, name in ((agent, "read"), (viewer, "read"), (viewer, "read_in_turn")):
+        monkeypatch.setattr(module, name, lambda query, *arguments: database_sync_to_async(query)(*arguments))
+
+
+class Socket(ApplicationCommunicator):
+    def __init__(self, path, headers):
+        super().__init__(routing.router, {"type": "websocket", "path": path, "headers": headers})
+
+    async def is_let_in(self):
+        await self.send_input({"type": "websocket.connect"})
+        return (await self.receive_output(30))["type"] == "websocket.accept"
+
+    async def ask(self, request):
+        await self.send_input({"type": "websocket.receive", "text": json.dumps(request)})
+
+    async def answer(self):
+        return json.loads((await self.receive_output(30))["text"])
+
+    async def leave(self):
+        await self.send_input({"type": "websocket.disconnect", "code": 1000})
+        await self.wait(30)
