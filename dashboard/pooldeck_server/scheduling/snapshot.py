@@ -121,7 +121,8 @@ def _jobs(
     owners = User.objects.filter(pk__in=jobs.values("run__owner_id"))
     permitted = {owner.pk for owner in owners if pool.admits(owner)}
     barred = _barring(pool, nodes)
-    for row in jobs.values_list(*_COLUMNS, named=True):
+    # The planner breaks ties by this order.
+    for row in jobs.order_by("pk").values_list(*_COLUMNS, named=True):
         need = Need(*row[-len(_NEED) :])
         if row.lock_id:
             need = need._replace(barred=barred(bool(need.gpus), *(getattr(row, name) for name in _SOFTWARE)))

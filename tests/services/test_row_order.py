@@ -1,0 +1,26 @@
+"""PostgreSQL returns rows where they lie, and an update moves a row. No plan may depend on that."""
+
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+
+from pooldeck_server.database import is_shared
+from pooldeck_server.runs.models import Job
+from tests.support.cluster import Cluster
+
+
+@pytest.mark.skipif(not is_shared(), reason="needs scripts/test --services")
+def test_of_two_equal_victims_the_same_is_chosen_wherever_their_rows_lie(db):
+    cluster = Cluster()
+    # Ahead of the real clock it stands still, so both have run for as long.
+    cluster.now += timedelta(hours=1)
+    for name in ("node-1", "node-2"):
+        cluster.add_node(name, gpus=2)
+    first, second = (cluster.gang(gpus=2, mode="interruptible") for _ in range(2))
+    cluster.submit(gpus=2, mode="cycle")
+    Job.objects.filter(pk=first.job.pk).update(waiting_reason="")
+    with connection.cursor() as cursor:
+        cursor.execute("SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off")
+    cluster.tick()
+    assert (first.job.stage, second.job.stage) == ("stopping", "placed")
