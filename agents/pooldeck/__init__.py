@@ -8,12 +8,12 @@ __all__ = ["Client", "PooldeckError", "Run", "finish", "init", "log"]
 # This is not imported from typing, which would take most of the time of `import pooldeck`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pooldeck.client.reading import Client
     from pooldeck.errors import PooldeckError
+    from pooldeck.public import Client
     from pooldeck.sdk.run import Run
     from pooldeck.sdk.starting import finish, init, log
 
-_HOMES = {"Client": "client.reading", "PooldeckError": "errors", "Run": "sdk.run"}
+_HOMES = {"Client": "public", "PooldeckError": "errors", "Run": "sdk.run"}
 
 
 def __getattr__(name: str) -> object:

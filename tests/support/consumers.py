@@ -6,6 +6,8 @@ from asgiref.testing import ApplicationCommunicator
 from channels.db import database_sync_to_async
 
 from pooldeck_server.compute.agents import assignment_feed, consumer
+from pooldeck_server.compute.entry import consumer as entry_consumer
+from pooldeck_server.compute.entry import link
 from pooldeck_server.site.sockets import routing, viewer
 
 
@@ -16,6 +18,8 @@ def read_in_this_thread(monkeypatch):
         (consumer, "read"),
         (assignment_feed, "read"),
         (viewer, "read"),
+        (entry_consumer, "read"),
+        (link, "read"),
         (viewer, "read_low_priority"),
     ):
         monkeypatch.setattr(module, name, lambda query, *arguments: database_sync_to_async(query)(*arguments))

@@ -3,8 +3,11 @@
 import base64
 import functools
 import hashlib
+import importlib.metadata
+import io
 import json
 import os
+import tarfile
 import threading
 import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +21,20 @@ __version__ = {version!r}
 version = types.SimpleNamespace(cuda={cuda!r})
 _count = len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))) if version.cuda else 0
 cuda = types.SimpleNamespace(is_available=lambda: bool(_count), device_count=lambda: _count)
+"""
+BACKEND = """
+import pathlib, zipfile
+def build_wheel(folder, *_, **__):
+    top = pathlib.Path.cwd()
+    metadata = (top / "PKG-INFO").read_text()
+    name, version = (line.split()[1] for line in metadata.splitlines()[1:3])
+    info, path = f"{name}-{version}.dist-info", pathlib.Path(folder, f"{name}-{version}-py3-none-any.whl")
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{name}.py", f"BUILT_WITH = {getattr(globals().get('torch'), '__version__', None)!r}")
+        wheel.writestr(f"{info}/METADATA", metadata)
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path.name
 """
 
 
@@ -65,12 +82,40 @@ class Packages:
             for one, text in files.items():
                 archive.writestr(one, text)
         Path(f"{path}.metadata").write_text(metadata)
-        links = (
-            f'<a href="{one.name.replace("+", "%2B")}#sha256={_sha256(one)}" data-core-metadata="true">{one.name}</a>\n'
-            for one in sorted(folder.glob("*.whl"))
-        )
-        (folder / "index.html").write_text("".join(links))
+        _write_listing(folder)
         return _sha256(path)
+
+    def sdist(self, name, version, *requires, imports="", needs=()):
+        """Add a source package whose build runs `imports`. Like flash-attn's, its metadata is of the old kind."""
+        folder, top = self.folder / "simple" / name, f"{name}-{version}"
+        folder.mkdir(parents=True, exist_ok=True)
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        files = {
+            "PKG-INFO": metadata + "".join(f"Requires-Dist: {one}\n" for one in requires),
+            "pyproject.toml": build_system(needs),
+            "backend.py": f"{imports}\n{BACKEND}",
+            f"src/{name}/__init__.py": "",
+        }
+        with tarfile.open(folder / f"{top}.tar.gz", "w:gz") as archive:
+            for one, text in files.items():
+                member = tarfile.TarInfo(f"{top}/{one}")
+                member.size = len(text.encode())
+                archive.addfile(member, io.BytesIO(text.encode()))
+        _write_listing(folder)
+
+    def borrow(self, *names):
+        """Put packages of this Python on the index, so that real build tools need no other."""
+        for name in names:
+            found = importlib.metadata.distribution(name)
+            folder = self.folder / "simple" / name
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"{name.replace('-', '_')}-{found.version}-py3-none-any.whl"
+            with zipfile.ZipFile(path, "w") as archive:
+                for file in found.files:
+                    if ".." not in file.parts and file.suffix != ".pyc" and file.name != "direct_url.json":
+                        archive.write(found.locate_file(file), str(file))
+            Path(f"{path}.metadata").write_text(found.read_text("METADATA"))
+            _write_listing(folder)
 
     def torch(self, version, variant=""):
         """Add torch, torchvision and torchaudio. Without a variant, this is PyPI's build, which is for CUDA 13."""
@@ -114,6 +159,20 @@ class Packages:
         self.conda("pytorch", "2.5.1", "python", "mkl", "__glibc >=2.17", "__cuda >=12", build="cuda120_mkl_0")
         self.conda("pytorch", "2.13.0", "python 3.13.*", "mkl", build="cpu_mkl_0")
         return self
+
+
+def build_system(needs=()):
+    return f'[build-system]\nrequires = {json.dumps(list(needs))}\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+
+
+def _write_listing(folder):
+    links = (
+        f'<a href="{one.name.replace("+", "%2B")}#sha256={_sha256(one)}"'
+        + ' data-core-metadata="true"' * (one.suffix == ".whl")
+        + f">{one.name}</a>\n"
+        for one in sorted([*folder.glob("*.whl"), *folder.glob("*.tar.gz")])
+    )
+    (folder / "index.html").write_text("".join(links))
 
 
 def _sha256(path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from metaflow.decorators import StepDecorator
@@ -33,6 +34,10 @@ class PoolEnvironment(MetaflowEnvironment):
     def with_environment(self, request: StepRequest) -> StepRequest:
         """Return the request with the lock or the image that its step runs in."""
         raise NotImplementedError
+
+    def project_files(self) -> dict[str, Path]:
+        """Return the files that nodes need to install the flow's own project, by their names in the run's code."""
+        return {}
 
 
 class PoolDecorator(StepDecorator):
@@ -72,7 +77,7 @@ class PoolDecorator(StepDecorator):
         if has_stock_environment and not isinstance(environment, PoolEnvironment):
             raise PoolError(
                 f"Step *{step_name}* is to run on a pool, which builds @conda, @pypi and @anaconda. That takes "
-                "--environment=conda, pypi, anaconda or fast-bakery, and all of Pooldeck here, not only its SDK."
+                "--environment=conda, pypi, uv, anaconda or fast-bakery, and all of Pooldeck here, not only its SDK."
             )
         self.request()
 

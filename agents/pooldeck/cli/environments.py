@@ -16,18 +16,19 @@ from pooldeck.client.config import current_sign_in
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.messages import TASK_PYTHON
 from pooldeck.protocol.names import clean_name
-from pooldeck.protocol.units import counted
+from pooldeck.protocol.units import counted, format_bytes
 
 if TYPE_CHECKING:
     from pooldeck.environments.checks import Verdict
     from pooldeck.environments.sharing import SharedLock
+    from pooldeck.environments.torch_detection import Torch
     from pooldeck.protocol.environments import Declaration, Lock
 
 File = Annotated[
     str,
     typer.Argument(
         metavar="FILE",
-        help="A requirements file, a conda file, pyproject.toml[EXTRAS], a flow.py[STEP], or an image's name.",
+        help="A requirements or conda file, pyproject.toml[EXTRAS] or its lock, a flow.py[STEP], or an image's name.",
     ),
 ]
 Upgrade = Annotated[bool, typer.Option("--upgrade", help="Solve again, although the file has not changed.")]
@@ -63,16 +64,17 @@ def inspect(file: File, as_json: AsJson = False) -> None:
     fields: dict[str, Any] = {
         "kind": declared.kind,
         "python": declared.python or None,
-        "packages": [*declared.conda, *declared.pypi, *declared.folders],
+        "packages": [*declared.conda, *declared.pypi, *([] if declared.lock_file else declared.folders)],
         "indexes": list(dict.fromkeys(index.url for index in declared.indexes)),
         "channels": declared.channels,
         "image": declared.image or None,
+        "lock": declared.lock_file or None,
     }
     if as_json:
         # An environment may have CUDA without torch, which is not a build of torch.
         build = {name: (torch.origin and getattr(torch, name)) or None for name in ("version", "cuda", "variant")}
         return print_json(fields | {"torch": build, "notices": declared.notices})
-    shown = {name: value for name, value in fields.items() if value or name not in ("channels", "image")}
+    shown = {name: value for name, value in fields.items() if value or name not in ("channels", "image", "lock")}
     cuda = torch.cuda or (f"none ({torch.variant})" if torch.variant else "not settled")
     _print_fields(shown | {"torch": torch.origin and f"version {torch.version or 'not settled'}, cuda {cuda}"})
     _note(declared.notices)
@@ -177,11 +179,51 @@ def _check_machine(declared: "Declaration", driver: str | None, capability: str 
             f"{capability[:40]!r} is no compute capability, such as 8.6. `nvidia-smi --query-gpu=compute_cap "
             "--format=csv` shows it."
         )
-    torch = torch_detection.in_declaration(declared)
+    torch = _locked_torch(declared) if declared.lock_file else torch_detection.in_declaration(declared)
     verdict = checks.check(torch, [checks.Machine(driver, capability)], declared.kind, declared.dialect)
     if verdict.verdict == checks.UNKNOWN and not (declared.image or (torch.version and torch.cuda)):
         return dataclasses.replace(verdict, reason=f"{verdict.reason} Pin torch, or use --pool, which locks the file.")
     return verdict
+
+
+def _locked_torch(declared: "Declaration") -> "Torch":
+    from pooldeck.environments import building, store, targets, torch_detection
+
+    return torch_detection.in_lock(building.lock_for(declared, targets.DEFAULT, store.Store()))
+
+
+def delete(
+    name: Annotated[str | None, typer.Argument(help="The environment's name or id, as the dashboard shows it.")] = None,
+    unused: Annotated[bool, typer.Option("--unused", help="Delete all that no run has used.")] = False,
+    project: Project = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Delete an environment that no run has used, from the server."""
+    if bool(name) == unused:
+        raise typer.BadParameter("Give either an environment's name, or --unused.")
+    api = connect()
+    every = api.collect("environments/", project=project)["results"]
+    chosen = [one for one in every if (not one["is_used"] if unused else name in (one["name"], str(one["id"])))]
+    if name and len(chosen) != 1:
+        ids = ", ".join(f"{one['id']} ({one['origin']})" for one in chosen)
+        raise PooldeckError(
+            f"Give one of these ids: {ids}." if chosen else f"Project {project} has no environment {name}."
+        )
+    for one in chosen:
+        api.delete(f"environments/{one['id']}/")
+    print_result({"deleted": chosen}, f"Deleted {counted(len(chosen), 'environment')}.", as_json)
+
+
+def prune(
+    days: Annotated[float, typer.Option(min=0, help="Keep those that were used in this many days.")] = 7,
+    as_json: AsJson = False,
+) -> None:
+    """Delete this machine's builds that no task has used lately."""
+    from pooldeck.environments.store import Store
+
+    own = Store()
+    freed_bytes = own.evict(notify, days * 86400) if own.root.is_dir() else 0
+    print_result({"freed_bytes": freed_bytes}, f"Freed {format_bytes(freed_bytes)} in {own.root}.", as_json)
 
 
 def build(

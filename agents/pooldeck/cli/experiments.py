@@ -9,6 +9,8 @@ import typer
 
 from pooldeck.cli import launching
 from pooldeck.cli.common import AsJson, Pool, Priority, Retries, Wait, connect, notify, print_json, printable
+from pooldeck.cli.job_options import MODE_CHOICES
+from pooldeck.cli.job_request import clean_mode
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.units import counted
 
@@ -22,7 +24,7 @@ def train(
     ],
     pool: Pool = None,
     project: Annotated[str | None, typer.Option(help="Default: the file's, else POOLDECK_PROJECT.")] = None,
-    mode: Annotated[str | None, typer.Option(metavar=launching.MODE_CHOICES, help="Default: the file's mode.")] = None,
+    mode: Annotated[str | None, typer.Option(metavar=MODE_CHOICES, help="Default: the file's mode.")] = None,
     priority: Priority = 0,
     retries: Retries = 0,
     check: Annotated[bool, typer.Option("--check", help="Only validate the file. It needs no server.")] = False,
@@ -36,7 +38,7 @@ def train(
     from pooldeck.cli.experiment_files.experiment import read
 
     experiment = read(file, project)
-    mode = launching.clean_mode(mode or experiment.mode)
+    mode = clean_mode(mode or experiment.mode)
     if check:
         _report(experiment, mode, as_json)
         return

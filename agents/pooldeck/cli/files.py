@@ -5,7 +5,7 @@ import typer
 
 from pooldeck.cli.common import AsJson, RunReference, connect, print_json, printable
 from pooldeck.client.api import run_path
-from pooldeck.client.reading import Client
+from pooldeck.client.reading import Reader
 from pooldeck.errors import PooldeckError
 
 
@@ -30,7 +30,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Save a run's files, checked against their hashes."""
-    name, client = name.strip("/"), Client()
+    name, client = name.strip("/"), Reader()
     listed = connect().collect(f"{run_path(run)}artifacts/", step=step)["results"]
     names = {
         one["name"]

@@ -27,7 +27,7 @@ def warn(warnings: list[str]) -> None:
 
 def outcome_message(run: Run) -> str:
     words = "was cancelled" if run["state"] == "cancelled" else run["state"]
-    return f"Run {run['number']} {words}{': ' + run['cause'] if run['state'] == 'failed' else '.'}"
+    return f"Run {run['number']} {words}{': ' + run['cause'] if run['cause'] else '.'}"
 
 
 def updates(api: Api, run: Run, watch: str = "", explain_waits: bool = True) -> Iterator[Run]:

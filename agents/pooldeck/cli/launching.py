@@ -3,13 +3,12 @@
 import sys
 import time
 import uuid
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from pooldeck.benchmark import DEFAULT_ALL_REDUCE_SECONDS, DEFAULT_DIM, DEFAULT_SECONDS, DTYPES
-from pooldeck.cli import following, job_file, many_jobs
+from pooldeck.cli import following, job_file, job_options, job_request, many_jobs
 from pooldeck.cli.common import (
     AsJson,
     Pool,
@@ -23,19 +22,14 @@ from pooldeck.cli.common import (
     print_json,
 )
 from pooldeck.cli.following import Run, outcome_message
+from pooldeck.cli.job_request import JobOptions
 from pooldeck.client.api import Api, ApiError, run_path
 from pooldeck.errors import PooldeckError
-from pooldeck.protocol.jobs import DEDICATED, MAX_TIME_SECONDS, MODES
-from pooldeck.protocol.names import clean_name
-from pooldeck.protocol.records import storable
-from pooldeck.protocol.units import counted, parse_bytes, parse_duration
-
-if TYPE_CHECKING:
-    from pooldeck.cli.upload.selection import Upload
+from pooldeck.protocol.jobs import DEDICATED
+from pooldeck.protocol.units import counted
 
 # An agent that was started together with this command needs a moment to join.
 JOIN_WAIT_SECONDS = 5
-MODE_CHOICES = "|".join(MODES)
 
 
 def submit(
@@ -44,37 +38,38 @@ def submit(
         str | None,
         typer.Option(metavar="FILE", help="Submit a job for each line, whose words are added to CMD. - is stdin."),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The run's flow. Default: the script's name.")] = None,
+    array: Annotated[
+        str | None, typer.Option(metavar="0-9[%CAP]", help="Submit a job for each $POOLDECK_ARRAY_INDEX.")
+    ] = None,
+    max_running: Annotated[
+        int | None, typer.Option(min=1, help="With --array or --each: run at most this many at once.")
+    ] = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="RUN", help="Start once this run has completed. If it fails, cancel.")
+    ] = None,
+    name: job_options.Name = None,
     pool: Pool = None,
     project: Project = "default",
-    gpus: Annotated[int, typer.Option(help="Total GPUs, split evenly over the fewest nodes.")] = 0,
-    nodes: Annotated[int | None, typer.Option(help="Run on exactly this many nodes, once on each.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="A model, minimum memory or both, like 'A100 80GB'.")] = None,
-    cpus: Annotated[float | None, typer.Option(help="CPUs on each node. Default: 1, or none beside GPUs.")] = None,
-    memory: Annotated[str | None, typer.Option(help="Memory on each node, such as 16GB.")] = None,
-    mode: Annotated[str, typer.Option(metavar=MODE_CHOICES, help="How the job shares the pool.")] = DEDICATED,
+    gpus: job_options.Gpus = 0,
+    nodes: job_options.Nodes = None,
+    gpu_type: job_options.GpuType = None,
+    cpus: job_options.Cpus = None,
+    memory: job_options.Memory = None,
+    mode: job_options.Mode = DEDICATED,
     priority: Priority = 0,
     retries: Retries = 0,
-    time_limit: Annotated[
-        str | None, typer.Option("--time", metavar="TIME", help="Stop the job after this long, such as 90m or 2h.")
-    ] = None,
-    queue: Annotated[
-        str | None, typer.Option("--queue", "--partition", help="The cluster's partition or queue.")
-    ] = None,
-    account: Annotated[str | None, typer.Option(help="The Slurm account to charge.")] = None,
-    qos: Annotated[str | None, typer.Option(help="Slurm's quality of service.")] = None,
-    constraint: Annotated[str | None, typer.Option(help="The features that Slurm's nodes must have.")] = None,
-    output_path: Annotated[
-        str | None, typer.Option(help="The nodes' folder for $OUTPUT_PATH. Default: ~/outputs/NAME.")
-    ] = None,
-    env: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Run in the environment that this file declares.")
-    ] = None,
-    image: Annotated[str | None, typer.Option(help="Run in this container image.")] = None,
-    allow_incompatible: Annotated[
-        bool, typer.Option("--allow-incompatible", help="Run even if its torch cannot use the GPUs.")
-    ] = False,
-    no_upload: Annotated[bool, typer.Option("--no-upload", help="Start in an empty folder.")] = False,
+    time: job_options.Time = None,
+    variables: job_options.Variables = None,
+    tags: job_options.Tags = None,
+    queue: job_options.Queue = None,
+    account: job_options.Account = None,
+    qos: job_options.Qos = None,
+    constraint: job_options.Constraint = None,
+    output_path: job_options.OutputPath = None,
+    env: job_options.Env = None,
+    image: job_options.Image = None,
+    allow_incompatible: job_options.AllowIncompatible = False,
+    no_upload: job_options.NoUpload = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only list what would be sent and left out. It needs no server.")
     ] = False,
@@ -88,71 +83,32 @@ def submit(
 
     It uploads the files that git does not ignore, up to 200 MB. Untracked credentials are left out.
     """
-    # Other commands should not pay for these imports.
-    from pooldeck.cli.upload import report
-
+    options = JobOptions.of_command(locals())
     commands = job_file.commands(each, command or []) if each is not None else [command] if command else []
     if dry_run:
-        report.dry_run(commands, no_upload, as_json)
+        from pooldeck.cli.upload import report
+
+        report.dry_run(commands, no_upload, job_request.environment_file(options, notify), as_json)
         return
     if not commands:
         raise typer.BadParameter("Give the command to run, such as `-- python train.py`.", param_hint="CMD")
-    time_seconds = None if time_limit is None else _time_seconds(time_limit)
-    chosen = None if no_upload else report.choose(commands)
-    api, project = connect(), clean_name(project, "project")
-    size: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "gpu_type": gpu_type, "cpus": cpus}
-    size["memory_bytes"] = parse_bytes(memory) if memory else None
-    request = size | {"mode": clean_mode(mode), "priority": priority, "retries": retries, "image": image}
-    request |= {"output_path": output_path and _absolute(output_path), "allow_incompatible": allow_incompatible or None}
-    request |= {"time_seconds": time_seconds, "queue": queue, "account": account, "qos": qos, "constraint": constraint}
-    if env:
-        from pooldeck.environments import submitting
-
-        request |= submitting.job_fields(api, project, env, image, notify, as_json, pool=pool, **size)
-    if chosen:
-        request |= _upload_folder(api, project, pool, chosen)
-        report.print_notices(chosen)
-    request |= {"id": str(id or uuid.uuid4()), "flow": name, "pool": pool, "project": project}
+    if array is not None and each is not None:
+        raise typer.BadParameter("Give either --array or --each.")
+    if max_running and array is None and each is None:
+        raise typer.BadParameter("It limits the jobs of --array or --each.", param_hint="--max-running")
+    indexes, cap = ([], None) if array is None else job_request.parse_array(array)
+    parents = job_request.parse_runs(after or [])
+    api, request, chosen = job_request.prepare(connect, commands, options, notify, as_json)
+    request |= {"id": str(id or uuid.uuid4()), "after": parents or None}
     uploaded = f" with {counted(len(chosen.names), 'file')}" if chosen else ""
-    if each is not None:
-        many_jobs.submit(api, commands, request, uploaded, wait, as_json)
+    if each is not None or indexes:
+        jobs: list[Any] = [{"command": command, "array_index": index} for index in indexes] or commands
+        many_jobs.submit(api, jobs, request | {"max_running": max_running or cap}, uploaded, wait, as_json)
         return
     run = api.post("jobs/", command=command, **request)
     if not as_json:
         print(f"Run {run['number']} submitted to pool {run['pool']}{uploaded}: {run['url']}", flush=True)
     report_submission(api, run, wait, as_json)
-
-
-def _time_seconds(text: str) -> int:
-    if not 1 <= (seconds := parse_duration(text)) <= MAX_TIME_SECONDS:
-        raise PooldeckError("A time limit is from 1 s to 365 days. For none, leave out --time.")
-    return seconds
-
-
-def _absolute(path: str) -> str:
-    """Make a path absolute. `~` is not expanded, since the node's account may have another home."""
-    return path if path.startswith("~") else str(Path(path).absolute())
-
-
-def _upload_folder(api: Api, project: str, pool: str | None, chosen: "Upload") -> dict[str, Any]:
-    """Upload the chosen files, and return the fields of the job's request that describe its code."""
-    from pooldeck.cli import code_archive
-    from pooldeck.sdk import provenance, secrets
-
-    if pool:
-        # Check the pool's name first, so that a typo does not waste an upload.
-        api.get(f"pools/{clean_name(pool, 'pool')}/")
-    sha256 = code_archive.upload(api, project, chosen)
-    # The upload has no .git folder, so the git state must be read here and not in the task.
-    secrets.learn_environment()
-    git = provenance.git(Path.cwd())
-    return {"code_sha256": sha256, "git": git and {**vars(git), "diff": storable(git.diff)}}
-
-
-def clean_mode(text: str) -> str:
-    if text.strip().lower() not in MODES:
-        raise PooldeckError(f"{text[:80]!r} is no mode. Use one of {', '.join(MODES)}.")
-    return text.strip().lower()
 
 
 def report_submission(api: Api, run: Run, wait: bool, as_json: bool, final_path: str = "") -> None:
@@ -169,12 +125,13 @@ def report_submission(api: Api, run: Run, wait: bool, as_json: bool, final_path:
 def rerun(
     run: RunReference,
     pool: Annotated[str | None, typer.Option(help="Default: the run's pool.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Use its $OUTPUT_PATH, with the checkpoints.")] = False,
     wait: Wait = False,
     as_json: AsJson = False,
 ) -> None:
     """Repeat a run on a pool, with the same code and settings."""
     api = connect()
-    new = api.post(f"{run_path(run)}rerun/", id=str(uuid.uuid4()), pool=pool)
+    new = api.post(f"{run_path(run)}rerun/", id=str(uuid.uuid4()), pool=pool, resume=resume or None)
     if not as_json:
         print(f"Run {new['number']} submitted to pool {new['pool']}: {new['url']}", flush=True)
     report_submission(api, new, wait, as_json)

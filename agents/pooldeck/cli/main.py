@@ -8,6 +8,7 @@ from pooldeck.cli import (
     access,
     alerts,
     compute,
+    entering,
     environments,
     experiments,
     files,
@@ -59,7 +60,9 @@ for command in (server.demo, server.up, access.login, access.config, node.agent,
     add(app, command)
 # Options after the program's name belong to that program, not to `submit`.
 add(app, launching.submit, allow_interspersed_args=False)
+add(app, entering.exec_, "exec")
 for report in (
+    *(entering.shell, entering.stack, entering.forward, entering.notebook),
     *(experiments.train, experiments.experiments),
     *(launching.rerun, runs.runs, reports.show, reports.logs, files.artifacts, files.download, runs.export),
     *(runs.tag, runs.cancel, runs.delete, access.sync, reports.pools, compute.queue, compute.nodes),
@@ -67,8 +70,15 @@ for report in (
     *(server.backup, server.restore, server.move_to_postgres),
 ):
     add(app, report)
-env = new_app("Read, lock, check and build environments.")
-for verb in (environments.inspect, environments.lock, environments.check, environments.build):
+env = new_app("Read, lock, check, build and delete environments.")
+for verb in (
+    environments.inspect,
+    environments.lock,
+    environments.check,
+    environments.build,
+    environments.delete,
+    environments.prune,
+):
     add(env, verb)
 app.add_typer(env, name="env")
 for noun, purpose, verbs in (

@@ -1,4 +1,4 @@
-"""Submits the jobs of `submit --each`, and reports on their runs."""
+"""Submits the jobs of `submit --each` or `--array`, and reports on their runs."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ from pooldeck.protocol.units import counted
 SHOWN_WARNINGS = 10
 
 
-def submit(api: Api, commands: list[list[str]], shared: dict[str, Any], note: str, wait: bool, as_json: bool) -> None:
+def submit(api: Api, commands: list[Any], shared: dict[str, Any], note: str, wait: bool, as_json: bool) -> None:
     """Queue a run for each command. `note` says what was uploaded."""
     try:
         page = bulk.submit(api, commands, shared)

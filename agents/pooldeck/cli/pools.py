@@ -17,7 +17,10 @@ Settings = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Repeat a key for a list; leave out its value for the default."),
 ]
 # These are settings of the pool itself. Any other key is a setting of its back end.
-_OF_ALL = ("access", "registry", "base_image", "grace_seconds", "dedicated_gpus", "price", "stop_idle_minutes")
+_OF_ALL = (
+    *("access", "registry", "base_image", "grace_seconds", "dedicated_gpus", "price", "stop_idle_minutes"),
+    *("user_gpus", "max_time_seconds"),
+)
 _OF_AGENTS = (
     *("runs_images_on_host", "lease_seconds", "period_seconds", "cycle_seconds", "cycle_share_percent"),
     *("check_hours", "check_seconds", "cordons_slow_gpus"),

@@ -1,4 +1,4 @@
-"""The public `Client`, which reads runs back for analysis and submits jobs."""
+"""The part of the public `Client` that reads runs back for analysis."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import io
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Dict, Iterable, List, Mapping, Sequence
+from typing import Any, Dict, Iterable, List
 
-from pooldeck.client import bulk
 from pooldeck.client.api import Api, run_path, with_query
 from pooldeck.client.config import current_sign_in
 from pooldeck.client.hashing import sha256_of
@@ -51,16 +50,15 @@ def _with_floats(run: dict[str, Any]) -> dict[str, Any]:
     return run
 
 
+def reference_of(run: object) -> str:
+    return str(run["id"] if isinstance(run, dict) else getattr(run, "id", run))
+
+
 def _path_of(run: object) -> str:
-    return run_path(run["id"] if isinstance(run, dict) else getattr(run, "id", run))
+    return run_path(reference_of(run))
 
 
-class Client:
-    """Reads and submits runs on the server that you are signed in to. Unlike logging, it raises PooldeckError.
-
-    A `run` argument may be an id, a number, a `Run`, or a row from `runs`.
-    """
-
+class Reader:
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._api = Api(current_sign_in(url, token))
 
@@ -80,14 +78,6 @@ class Client:
     def run(self, run: object) -> dict[str, Any]:
         """Return one run, with its tasks and their attempts."""
         return _with_floats(self._api.get(_path_of(run)))
-
-    def submit_many(self, jobs: Iterable[Sequence[str] | Mapping[str, Any]], **shared: Any) -> Rows:
-        """Queue a run for each job, and return their `id`, `number`, `pool` and `warnings`.
-
-        A job is a command as a list of words, or a dict with `command` and its own options. `shared` has the options of
-        all jobs, such as `pool`, `gpus` or `image`. With the same `id`, a repeat queues only the jobs that are missing.
-        """
-        return Rows(bulk.submit(self._api, jobs, shared)["results"])
 
     def series(self, run: object, names: str | Iterable[str] | None = None) -> Rows:
         """Return every point of the named metrics, or of all metrics.

@@ -22,7 +22,7 @@ def handle_request(verb: str, request: dict[str, Any]) -> Any:
 
         declared, target = load(Declaration, request["declared"]), load(Target, request["target"])
         return conda_solving.solve(declared, target, load(Settings, request["settings"]), Path(request["cache"]))
-    from pooldeck.environments import building, images, installing
+    from pooldeck.environments import building, helpers, images, installing, local_projects
 
     if verb == "install-conda":
         packages = load(list[Package], request["packages"])
@@ -42,7 +42,13 @@ def handle_request(verb: str, request: dict[str, Any]) -> Any:
         return built and {"python": built.python, "variables": built.variables}
     if verb == "torch":
         return building.build_torch(store, request["python"], request["version"]).prefix.name
-    return building.build(load(Lock, request["lock"]), store, request["python"]).prefix.name
+    if verb == "helpers":
+        return helpers.build(store, request["python"], request["names"]).prefix.name
+    lock, code = load(Lock, request["lock"]), Path(request["code"]) if request.get("code") else None
+    built = building.build(lock, store, request["python"], code=code)
+    if code and lock.projects:
+        local_projects.build(lock, store, code, request["code_sha256"])
+    return built.prefix.name
 
 
 def main() -> None:

@@ -54,14 +54,18 @@ def lock_for(declared: Declaration, target: Target, store: Store, upgrade: bool 
 
 
 def build(
-    lock: Lock, store: Store, python: str = sys.executable, declared: Declaration | None = None
+    lock: Lock,
+    store: Store,
+    python: str = sys.executable,
+    declared: Declaration | None = None,
+    code: Path | None = None,
 ) -> BuiltEnvironment:
     """Return the lock's environment, and build it if it is missing. `declared` supplies index credentials."""
     secrets = [*declared.pypi, *declared.channels, *(index.url for index in declared.indexes)] if declared else []
 
     def fill(prefix: Path, locks: Sequence[int]) -> dict[str, str]:
         started = time.monotonic()
-        variables = installing.install(lock, prefix, store.cache, python, secrets, locks)
+        variables = installing.install(lock, prefix, store.cache, python, secrets, locks, code)
         log(f"Built environment {lock.key[:8]} in {time.monotonic() - started:.1f} s.")
         return variables
 

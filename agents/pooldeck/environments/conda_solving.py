@@ -76,7 +76,9 @@ class _Solver:
         pins = [spec for spec in specs if re.search(r"[=<>\s]", spec)]
         pins = sorted(pins, key=lambda spec: conda_name(spec) not in ("python", "pytorch"))[:MAX_PINS_TRIED]
         missing = await self._missing_pins(specs, [spec for spec in pins if conda_name(spec) != "python"])
-        if missing and self._settings.takes_from_pypi:
+        # PyTorch publishes its own packages on PyPI. Any other name may belong to a stranger there.
+        is_torch = all(conda_name(pin) in ("pytorch", *torch_builds.FAMILY) for pin in missing)
+        if missing and (self._settings.takes_from_pypi or (is_torch and all(map(_is_plain_pin, missing)))):
             return await self._with_pypi(specs, missing)
         raise tools.Unsolvable(await self._advice(explanation, specs, pins, missing))
 
@@ -138,8 +140,7 @@ class _Solver:
         rest = self._specs([spec for spec in specs if spec not in missing])
         moved = list(map(_as_requirement, missing))
         self._notices.append(
-            f"The channels lack {', '.join(missing)}, so PyPI's {', '.join(moved)} is taken, "
-            f"as {FALLBACK_VARIABLE} allows."
+            f"The channels have no build of {', '.join(missing)}, so PyPI's {', '.join(moved)} is taken."
         )
         return self._solution(rest, await self._solve(rest), moved)
 
@@ -189,6 +190,11 @@ class _Solver:
         more = [name for name in dict.fromkeys(dropped + declared) if self._pip_has_torch and name not in have]
         packages = [_package(named[name]) for name in sorted(needed) if name in named]
         return Solution(packages, moved + more, self._notices)
+
+
+def _is_plain_pin(spec: str) -> bool:
+    """Return whether a pin names no build. PyPI's wheel would not be the build that was asked for."""
+    return not conda_pin(spec)[1]
 
 
 def _as_requirement(spec: str) -> str:

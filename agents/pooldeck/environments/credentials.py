@@ -1,12 +1,14 @@
 """Keeps the credentials in index and channel URLs out of everything that is stored or shown."""
 
+import base64
 import dataclasses
 import json
 import os
 import re
+import urllib.request
 from collections.abc import Iterable
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from pooldeck.protocol.records import load
 from pooldeck.protocol.secret_names import is_secret_name
@@ -65,6 +67,12 @@ def logins(texts: Iterable[str]) -> dict[str, tuple[str, str]]:
     """Return the user name and password that the URLs in `texts` have for each host."""
     found = (match for text in texts for match in _LOGIN_AND_HOST.finditer(text))
     return {match[3]: (unquote(match[1]), unquote(match[2])) for match in found}
+
+
+def authorize(request: urllib.request.Request, texts: Iterable[str]) -> None:
+    """Add the login that one of the URLs in `texts` has for the request's host."""
+    if login := logins(texts).get(urlsplit(request.full_url).hostname or ""):
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(':'.join(login).encode()).decode()}")
 
 
 def as_netrc(by_host: dict[str, tuple[str, str]]) -> str:

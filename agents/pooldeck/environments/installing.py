@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from pooldeck.environments import credentials, locking, settings, targets, tools
+from pooldeck.environments import credentials, locking, settings, source_builds, targets, tools
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.environments import CONDA, PYPI, REQUIREMENTS, Declaration, Lock, Package
 from pooldeck.protocol.units import counted, format_bytes
@@ -24,17 +24,18 @@ def log(text: str) -> None:
 
 
 def install(
-    lock: Lock, prefix: Path, cache: Path, python: str, secrets: Sequence[str], locks: Sequence[int]
+    lock: Lock, prefix: Path, cache: Path, python: str, secrets: Sequence[str], locks: Sequence[int], code: Path | None
 ) -> dict[str, str]:
     """Install the lock at `prefix`, and return the environment variables that its tasks need.
 
-    `python` is this machine's interpreter, and `secrets` are URLs that may contain credentials.
+    `python` is this machine's interpreter, and `secrets` are URLs that may contain credentials. `code` is the folder
+    with the run's code, which may have some of the packages' files.
     """
     own = settings.current()
     lock = replace(lock, packages=[replace(one, url=credentials.expand_variables(one.url)) for one in lock.packages])
     conda = [package for package in lock.packages if package.kind == CONDA] or _python_for(lock, python, own, cache)
     pypi = [package for package in lock.packages if package.kind == PYPI]
-    with tools.scratch_space(cache, [*secrets, *(index.url for index in own.indexes), own.channel]) as (folder, env):
+    with tools.scratch_space(cache, [*secrets, *tools.known_logins()]) as (folder, env):
         if conda:
             log(f"Installing {_amount(conda, 'conda package')}.")
             request = {"packages": conda, "prefix": prefix, "cache": cache}
@@ -42,14 +43,17 @@ def install(
         else:
             making = ["venv", "--quiet", "--no-project", "--python", python, prefix]
             tools.uv("Making the environment", making, folder, env, locks)
-        if pypi:
-            log(f"Installing {_amount(pypi, 'PyPI package')}.")
-            # An index is needed only for the build tools of a package that is built from source.
-            tools.write_uv_project(folder, own.indexes)
-            tools.write_pylock(folder, list(map(_pylock_entry, pypi)))
-            filling = ["pip", "install", "--preview-features", "pylock", "--python", prefix / "bin/python"]
-            tools.uv("Installing the PyPI packages", [*filling, "-r", "pylock.toml"], folder, env, locks, echo=True)
-    return _activation(prefix) if conda else {"VIRTUAL_ENV": str(prefix)}
+        source_builds.add_site_hook(prefix)
+        variables = _activation(prefix) if conda else {"VIRTUAL_ENV": str(prefix)}
+        # Wheels go first, since a package that is built from source may import them.
+        wheels = [package for package in pypi if package.url.partition("?")[0].endswith(".whl")]
+        for some, noun in ((wheels, "PyPI package"), ([one for one in pypi if one not in wheels], "source package")):
+            if some:
+                log(f"Installing {_amount(some, noun)}.")
+                tools.write_pylock(folder, [_pylock_entry(package, code) for package in some])
+                what, arguments = "Installing the PyPI packages", ["-r", "pylock.toml"]
+                source_builds.install(what, arguments, lock, prefix, folder, env | variables, locks)
+    return variables
 
 
 def _amount(packages: list[Package], noun: str) -> str:
@@ -69,7 +73,7 @@ def _python_for(lock: Lock, python: str, own: settings.Settings, cache: Path) ->
     return locking.solve(declared, replace(targets.this_machine(), cuda=""), own, cache).packages
 
 
-def _pylock_entry(package: Package) -> dict[str, Any]:
+def _pylock_entry(package: Package, code: Path | None) -> dict[str, Any]:
     form, entry = package.details.get("form", "wheel"), {"name": package.name}
     inner = {"subdirectory": name} if (name := package.details.get("subdirectory")) else {}
     if form == "vcs":
@@ -77,6 +81,8 @@ def _pylock_entry(package: Package) -> dict[str, Any]:
     file = {"url": package.url, "hashes": {"sha256": package.sha256} if package.sha256 else {}, **inner}
     if package.url.startswith("file:"):
         file["path"] = unquote(file.pop("url").removeprefix("file://"))
+        if code and (uploaded := code / package.details.get("path", "")).is_file():
+            file["path"] = str(uploaded)
     return entry | {"version": package.version} | ({"wheels": [file]} if form == "wheel" else {form: file})
 
 

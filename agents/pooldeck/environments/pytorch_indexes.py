@@ -5,7 +5,6 @@ torch is often an indirect one. So uv is given a loopback index that knows only 
 the real index.
 """
 
-import base64
 import contextlib
 import http.client
 import re
@@ -31,8 +30,7 @@ def is_pytorch_index(url: str) -> bool:
     if not (url.startswith("http") and torch_builds.variant_of_index(url)):
         return False
     request = urllib.request.Request(f"{credentials.without_login(url).rstrip('/')}/torch/")
-    for login in credentials.logins([url]).values():
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(':'.join(login).encode()).decode()}")
+    credentials.authorize(request, [url])
     is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
     try:

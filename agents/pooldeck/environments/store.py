@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import functools
 import json
+import math
 import os
 import shutil
 import time
@@ -31,6 +32,8 @@ DEFAULT_SIZE = "100GB"
 FRESH_SECONDS = 60
 # A resolved lock, and the lock files of an environment that has gone, are kept for this long after their last use.
 UNUSED_SECONDS = 90 * 86400
+# Each change of a project's code adds an entry, so these go sooner.
+UNUSED_PROJECT_SECONDS = 7 * 86400
 # A host may remember for this long that a name did not exist.
 CACHE_SECONDS = 65
 
@@ -114,7 +117,7 @@ class Store:
         with _locked(self.root / "cache.use", fcntl.LOCK_SH) as descriptor:
             yield descriptor
 
-    def ensure(self, key: str, fill: Fill, log: Callable[[str], None]) -> BuiltEnvironment:
+    def ensure(self, key: str, fill: Fill, log: Callable[[str], None], is_project: bool = False) -> BuiltEnvironment:
         """Build the environment with `fill`, unless it exists.
 
         `fill` passes the file locks on to the processes that it starts, because those may outlive this one.
@@ -133,20 +136,21 @@ class Store:
             if built := self.find(key):
                 return built
             self.evict(log)
-            self._build(key, fill, lock.fileno())
+            self._build(key, fill, lock.fileno(), is_project)
             self.evict(log)
             if built := self.find(key):
                 return built
         raise PooldeckError("The environment has no Python. Add one to its file.")
 
-    def _build(self, key: str, fill: Fill, lock: int) -> None:
+    def _build(self, key: str, fill: Fill, lock: int, is_project: bool) -> None:
         prefix, draft = self.root / key, self.root / f"{key}.draft"
         self._remove(key)
         try:
             with self.using_cache() as cache_lock:
                 variables = fill(prefix, (lock, cache_lock))
             prefix.with_suffix(".use").touch()
-            draft.write_text(json.dumps({"variables": variables, "size_bytes": _size_bytes(prefix)}))
+            record = {"variables": variables, "size_bytes": _size_bytes(prefix), "is_project": is_project}
+            draft.write_text(json.dumps(record))
             draft.rename(prefix.with_suffix(".json"))
         except BaseException as error:
             self._remove(key)
@@ -158,14 +162,16 @@ class Store:
                 f"{SIZE_VARIABLE} so that older environments go."
             ) from None
 
-    def evict(self, log: Callable[[str], None]) -> None:
-        """Remove unfinished builds, and then the least recently used environments until the rest fit the limit."""
+    def evict(self, log: Callable[[str], None], unused_seconds: float = math.inf) -> int:
+        """Remove unfinished and long unused builds, and then the oldest until the rest fit. Return the bytes freed."""
         keys = {path.name for path in self.root.iterdir() if path.is_dir() and path != self.cache}
-        known = sorted((*self._last_use_and_size(key), key) for key in keys)
-        excess_bytes = sum(size_bytes for _, size_bytes, _ in known) - max_bytes()
-        for used_at, size_bytes, key in known:
-            if used_at and (excess_bytes <= 0 or time.time() - used_at < FRESH_SECONDS):
-                break
+        known = sorted((*self._describe(key), key) for key in keys)
+        excess_bytes, freed_bytes = sum(size_bytes for _, size_bytes, *_ in known) - max_bytes(), 0
+        for used_at, size_bytes, is_project, key in known:
+            age = time.time() - used_at
+            is_unwanted = freed_bytes < excess_bytes or age >= unused_seconds
+            if used_at and (age < FRESH_SECONDS or not (is_unwanted or (is_project and age > UNUSED_PROJECT_SECONDS))):
+                continue
             at_once = fcntl.LOCK_EX | fcntl.LOCK_NB
             with (
                 contextlib.suppress(BlockingIOError),
@@ -174,14 +180,15 @@ class Store:
                 self._claims.hold(key, None),
             ):
                 self._await_record(key)
-                if self._last_use_and_size(key)[0] != used_at or self._is_pinned(key):
+                if self._describe(key)[0] != used_at or self._is_pinned(key):
                     continue
                 self._remove(key)
-                excess_bytes -= size_bytes
-                if used_at:
+                freed_bytes += size_bytes
+                if used_at and not is_project:
                     log(f"Removed environment {key[:8]} ({format_bytes(size_bytes)}), which was used longest ago.")
                     self._clear_cache()
         self._prune_locks()
+        return freed_bytes
 
     def _prune_locks(self) -> None:
         oldest = time.time() - UNUSED_SECONDS
@@ -195,12 +202,14 @@ class Store:
                     path.with_suffix(".use").unlink(missing_ok=True)
                     path.unlink()
 
-    def _last_use_and_size(self, key: str) -> tuple[float, int]:
+    def _describe(self, key: str) -> tuple[float, int, bool]:
+        """Return an entry's last use, its size, and whether it is a project."""
         record = self.root / f"{key}.json"
         try:
-            return record.stat().st_mtime, int(json.loads(record.read_text())["size_bytes"])
+            content = json.loads(record.read_text())
+            return record.stat().st_mtime, int(content["size_bytes"]), bool(content.get("is_project"))
         except (OSError, ValueError, LookupError):
-            return 0, 0
+            return 0, 0, False
 
     def _remove(self, key: str) -> None:
         for suffix in ("json", "draft"):

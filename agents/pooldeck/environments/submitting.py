@@ -14,17 +14,17 @@ Notify = Callable[[str], None]
 
 def job_fields(
     api: Api, project: str, file: str, image: str | None, notify: Notify, is_quiet: bool = False, **job: Any
-) -> dict[str, Any]:
-    """Return the `lock` and `image` of a job's request. `job` holds its pool and size."""
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the `lock` and `image` of a job's request, and the lock's projects. `job` holds its pool and size."""
     declared = reading.read(file)
     if declared.image:
         if image:
             raise PooldeckError("--env names an image too. Give only --image.")
-        return {"image": declared.image}
+        return {"image": declared.image}, []
     _, shared = lock_for_pool(api, project, declared, notify, in_image=bool(image), **job)
     for notice in [] if is_quiet else declared.notices + shared.lock.notices:
         notify(as_note(notice))
-    return {"lock": shared.record["id"], "image": image}
+    return {"lock": shared.record["id"], "image": image}, shared.lock.projects
 
 
 def lock_for_pool(

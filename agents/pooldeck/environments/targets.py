@@ -2,6 +2,9 @@
 
 import platform
 import sys
+from typing import Any
+
+from packaging import tags
 
 from pooldeck.environments import torch_builds
 from pooldeck.environments.torch_builds import version_numbers
@@ -58,6 +61,42 @@ def uv_platform(target: Target) -> str:
         return f"{machine}-unknown-linux-musl"
     minor = max((one for one in _MANYLINUX_MINORS if (2, one) <= version_numbers(target.glibc)), default=17)
     return f"{machine}-manylinux_2_{minor}"
+
+
+def marker_values(target: Target, python: str) -> dict[str, Any]:
+    system, _, machine = target.platform.partition("-")
+    return {
+        "sys_platform": system,
+        "platform_system": system.capitalize(),
+        "platform_machine": machine,
+        "python_version": ".".join(python.split(".")[:2]),
+        "python_full_version": python,
+        "os_name": "posix",
+        "implementation_name": "cpython",
+        "platform_python_implementation": "CPython",
+        "implementation_version": python,
+        "platform_release": "22.1.0" if system == "darwin" else "4.18.0",
+    }
+
+
+def wheel_tags(target: Target, python: str) -> list[tags.Tag]:
+    """List the tags of the wheels that run on the target, the best first."""
+    system, _, machine = target.platform.partition("-")
+    if system == "darwin":
+        # This is only ever this machine, so its own release counts.
+        platforms = list(tags.mac_platforms(None if sys.platform == "darwin" else (13, 0), machine))
+    elif target.glibc:
+        platforms = []
+        for minor in range(version_numbers(target.glibc)[1], 4, -1):
+            older_name = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}.get(minor)
+            platforms += [f"{name}_{machine}" for name in (f"manylinux_2_{minor}", older_name) if name]
+    else:
+        platforms = [f"musllinux_1_{minor}_{machine}" for minor in (2, 1)]
+    platforms += [f"linux_{machine}"] * (system == "linux")
+    version = version_numbers(python)[:2]
+    interpreter = "cp{}{}".format(*version)
+    abi = interpreter + "m" * (version < (3, 8))
+    return [*tags.cpython_tags(version, [abi], platforms), *tags.compatible_tags(version, interpreter, platforms)]
 
 
 def describe(target: Target) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import json
 import os
 import re
@@ -14,7 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from pooldeck.environments import credentials
+from pooldeck.environments.settings import current as current_settings
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.environments import Index
 
@@ -24,6 +28,33 @@ WORKER = [sys.executable, "-P", "-m", "pooldeck.environments"]
 
 class Unsolvable(PooldeckError):
     """The packages conflict, or one is missing. The message has several lines."""
+
+
+class BuildFailed(PooldeckError):
+    """A package could not be built from source. The first line of the message has the build's own error."""
+
+    def __init__(self, subject: str, output: str) -> None:
+        self.subject = subject
+        named = re.match(r"([\w.-]+)(?:==| @ |$)", subject)
+        self.package = str(canonicalize_name(named[1])) if named else ""
+        missing = re.findall(r"ModuleNotFoundError: No module named '(\w+)", output)
+        self.missing_module = missing[-1] if missing else ""
+        own = re.split(r"^\s*hint:", output, flags=re.MULTILINE)[0]
+        of_compiler = re.findall(r"\S+: (?:fatal )?error: .*", own.partition("[std")[2])
+        of_python = re.findall(r"^\s*((?:[\w.]*(?:Error|Exception)|error): .*)", own, re.MULTILINE)
+        cause = [*of_compiler[:1], *of_python[::-1], own.strip().splitlines()[-1].strip()][0]
+        name = subject.partition(" @ ")[0] if named else "The project"
+        super().__init__(f"{name} could not be built: {cause[:500].rstrip('.')}.\n{shortened(output)}")
+
+
+def uv_version() -> str:
+    return importlib.metadata.version("uv")
+
+
+def known_logins() -> list[str]:
+    """Return this machine's own URLs of indexes and channels, which may contain logins."""
+    own = current_settings()
+    return [*(index.url for index in own.indexes), own.channel]
 
 
 def exit_error(what: str, code: int) -> PooldeckError:
@@ -114,7 +145,12 @@ def toml(value: Any) -> str:
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
 
 
-def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tuple[str, str, str]] = ()) -> None:
+def write_uv_project(
+    folder: Path,
+    indexes: Sequence[Index],
+    pinned: Sequence[tuple[str, str, str]] = (),
+    settings: dict[str, Any] | None = None,
+) -> None:
     """Write a pyproject.toml for uv. Earlier indexes win. Each item of `pinned` is (requirement, name, index)."""
     default = next((one for one in indexes if one.role == "default"), None)
     sources = {url for _, _, url in pinned}
@@ -128,6 +164,7 @@ def write_uv_project(folder: Path, indexes: Sequence[Index], pinned: Sequence[tu
         for one in {one.url: one for one in listed}.values()
     ]
     uv = {
+        **(settings or {}),
         "index": tables,
         "find-links": [one.url for one in indexes if one.role == "links"],
         "sources": {name: {"index": names[url]} for _, name, url in pinned},
@@ -169,6 +206,8 @@ def uv(
     if process.returncode:
         first = next((number for number, line in enumerate(lines) if re.match(r"\s*(error|×)", line)), 0)
         text = "\n".join(lines[first:]).removeprefix("error: ")
+        if failed := re.search(r"Failed to (?:download and )?build `([^`]+)`", text):
+            raise BuildFailed(failed[1], text)
         raise Unsolvable(text) if "No solution found" in text else PooldeckError(f"{what} failed. {shortened(text)}")
 
 

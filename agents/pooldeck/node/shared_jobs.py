@@ -22,18 +22,21 @@ from typing import Any
 
 import pooldeck
 from pooldeck.client import config, shared_files
-from pooldeck.client.api import Api, ApiError, Unreachable
+from pooldeck.client.api import Api, ApiError, Unreachable, retry_while_unreachable
 from pooldeck.client.config import SignIn
 from pooldeck.client.file_relay import layout
 from pooldeck.client.file_relay.forwarder import Forwarder
 from pooldeck.environments import tools
-from pooldeck.environments.store import Store
+from pooldeck.environments.store import BuiltEnvironment, Store
 from pooldeck.errors import PooldeckError
 from pooldeck.monitoring.gpus import nvml
 from pooldeck.node.runner.job_folder import LEFT, VISIT_SUFFIX, Instructions, JobFolder
 from pooldeck.node.supervisor import file_handover
+from pooldeck.node.supervisor.code import unpack
 from pooldeck.node.supervisor.file_sender import TaskUploads
 from pooldeck.protocol import engines
+from pooldeck.protocol.environments import Lock, projects_key
+from pooldeck.protocol.login_agents import Order
 from pooldeck.protocol.masking import Masker
 from pooldeck.protocol.records import Malformed, load
 from pooldeck.protocol.task_side import is_task_side
@@ -41,6 +44,7 @@ from pooldeck.protocol.task_side import is_task_side
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
+CODE_PATIENCE_SECONDS = 600
 # A login node often has no GPU to choose a torch by. This build runs on the most drivers and cards.
 WIDEST_TORCH = "cu126"
 _RUNNERS = "runners"
@@ -98,6 +102,19 @@ class SharedJobs:
         job.write(dataclasses.replace(earlier, variables=variables | own, host=os.uname().nodename))
         return [str(runner), str(job.path)]
 
+    def library(self) -> Path:
+        """Return the folder from which a compute node imports this version of Pooldeck."""
+        with self._locks[_RUNNERS]:
+            return self._install_runner() / "lib"
+
+    def share(self, program: str) -> str:
+        """Copy a program to where the jobs' containers see it too, and return its path there."""
+        with self._locks[_RUNNERS]:
+            copy = self._install_runner() / Path(program).name
+            if program and not copy.exists():
+                Path(shutil.copy(program, f"{copy}{shared_files.DRAFT_SUFFIX}")).rename(copy)
+        return program and str(copy)
+
     def _install_runner(self) -> Path:
         """Copy the runner, so that an upgrade of the agent changes nothing under the jobs that wait or run."""
         digest, files = _runner_files()
@@ -113,39 +130,63 @@ class SharedJobs:
             draft.rename(runners / digest)
         return runners / digest
 
-    def build(
-        self,
-        key: str,
-        lock: dict[str, Any] | None,
-        secrets: dict[str, str],
-        on_log: Callable[[str], None],
-        is_wanted: Callable[[], bool] = lambda: True,
-        has_gpus: bool = False,
-    ) -> None:
-        """Give a prepared job its environment, and keep that until the job is removed. No lock means any torch.
+    def build(self, job: Order, on_log: Callable[[str], None], is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Give a prepared job its environment, and keep that until the job is removed.
 
         Raise PooldeckError if the build fails, or is no longer wanted.
         """
-        env, request = os.environ | secrets, {"store": self._store.root, "python": sys.executable}
-        if lock is not None:
-            verb, request = "build", request | {"lock": lock}
-        elif importlib.util.find_spec("torch"):
-            return
-        else:
-            verb, request = "torch", request | {"version": platform.python_version()}
-            if has_gpus and not nvml.survey().devices:
+        env, masked = os.environ | job.secrets, Masker(job.secrets.values()).text
+
+        def run(verb: str, **request: Any) -> BuiltEnvironment:
+            request = {"store": self._store.root, "python": sys.executable} | request
+            try:
+                # A secret may be the login of an index.
+                name = tools.follow_worker(verb, request, env, lambda line: on_log(masked(line)), is_wanted)
+            except PooldeckError as error:
+                raise PooldeckError(masked(str(error))) from None
+            return self._pinned(name, job.key)
+
+        built, more = None, {}
+        if job.lock is not None:
+            lock = load(Lock, job.lock)
+            with self._code_for(job, lock) as code:
+                built = run("build", lock=job.lock, code=code, code_sha256=job.code_sha256)
+            if code and lock.projects:
+                name = projects_key(lock.key, lock.projects_digest, job.code_sha256)
+                more["projects"] = str(self._pinned(name, job.key).prefix)
+        elif job.needs_torch and not importlib.util.find_spec("torch"):
+            if job.gpus and not nvml.survey().devices:
                 env.setdefault("POOLDECK_TORCH", WIDEST_TORCH)
-        # A secret may be the login of an index.
-        masked = Masker(secrets.values()).text
-        try:
-            name = tools.follow_worker(verb, request, env, lambda line: on_log(masked(line)), is_wanted)
-        except PooldeckError as error:
-            raise PooldeckError(masked(str(error))) from None
+            built = run("torch", version=platform.python_version())
+        python, variables = (built.python, built.variables) if built else (sys.executable, {})
+        if job.helpers:
+            more["helpers"] = str(run("helpers", python=python, names=job.helpers).prefix)
+        if built or more:
+            folder = JobFolder(self.path(job.key))
+            folder.write(dataclasses.replace(folder.read(), python=python, python_variables=variables, **more))  # type: ignore[arg-type]
+
+    def _pinned(self, name: str, key: str) -> BuiltEnvironment:
         self._store.pin(name, key)
         if (built := self._store.find(name)) is None:
             raise PooldeckError("The environment was removed as soon as it was built. Submit the run again.")
-        job = JobFolder(self.path(key))
-        job.write(dataclasses.replace(job.read(), python=built.python, python_variables=built.variables))
+        return built
+
+    @contextlib.contextmanager
+    def _code_for(self, job: Order, lock: Lock) -> Iterator[str]:
+        """Yield a folder with the job's code, if the lock installs anything from it."""
+        if not (job.code_sha256 and (lock.projects or any("path" in one.details for one in lock.packages))):
+            yield ""
+            return
+        api = Api(SignIn(self._url, job.variables[engines.TOKEN_VARIABLE]))
+        with tempfile.TemporaryDirectory(prefix="pooldeck-") as folder, tempfile.TemporaryFile() as archive:
+
+            def fetch() -> None:
+                archive.seek(0)
+                api.download(engines.CODE_ROUTE, archive)
+
+            retry_while_unreachable(fetch, patience_seconds=CODE_PATIENCE_SECONDS)
+            unpack(archive, Path(folder))
+            yield folder
 
     def deliver_rest(self, key: str) -> bool:
         """Deliver what the job's runners have left, even while some still run. Return False to be called again."""

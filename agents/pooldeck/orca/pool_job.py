@@ -59,7 +59,7 @@ def _request(api: Api, start: Start, context: Context, folder: Path) -> dict[str
             from pooldeck.environments.submitting import job_fields
         except ImportError:
             raise PooldeckError("env= needs all of Pooldeck here, not the SDK alone. Use container_image=.") from None
-        software = job_fields(api, context.project, context.env, context.image, notify, **size)
+        software, _ = job_fields(api, context.project, context.env, context.image, notify, **size)
     return {
         "id": start.run,
         "command": [TASK_PYTHON, *start.arguments()],

@@ -9,6 +9,7 @@ from pooldeck.protocol.messages import Assignment, GpuInfo
 from pooldeck.protocol.records import Malformed, load, parse_object
 
 ROUTE = "runners/visits/"
+CODE_ROUTE = "runners/code/"
 TOKEN_VARIABLE = "POOLDECK_RUNNER_TOKEN"
 # This names a folder with free space, if the engine offers one.
 SCRATCH_VARIABLE = "POOLDECK_RUNNER_FOLDER"

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any, Dict, List, Optional
 
 from pooldeck.errors import PooldeckError
@@ -27,6 +28,14 @@ LOCK_BYTES = 16 * limits.MIB
 BUILD_LOG_CHARS = limits.MIB
 ORIGIN_CHARS = 300
 IMAGE_CHARS = 500
+PROJECTS = 200
+
+# A built environment's Python also loads the folders that this variable names.
+SITE_VARIABLE = "POOLDECK_SITE_FOLDERS"
+# In a built project, this stands for the folder of the task that will use it.
+WORK_DIR_MARK = b"@POOLDECK_WORK_DIR@"
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+OUTSIDE_PROJECTS = ".pooldeck-projects"
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _HOST = r"[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?"
@@ -61,7 +70,7 @@ class Declaration:
     indexes: List[Index] = field(default_factory=list)
     # Options for pip, such as --pre.
     options: List[str] = field(default_factory=list)
-    # Local projects. They are imported from the task's folder, so only their dependencies are locked.
+    # Local projects. Their dependencies are locked, and they are installed from each run's code.
     folders: List[str] = field(default_factory=list)
     variables: Dict[str, str] = field(default_factory=dict)
     image: str = ""
@@ -71,6 +80,20 @@ class Declaration:
     notices: List[str] = field(default_factory=list)
     # The file's location, which tells apart environments that have the same name.
     origin: str = ""
+    # The project's own lock, from which the packages are taken without solving.
+    lock_file: str = ""
+    lock_sha256: str = ""
+    # The folder of the pyproject.toml, and its chosen extras and groups. These are set only beside `lock_file`.
+    project_folder: str = ""
+    extras: List[str] = field(default_factory=list)
+    # Local projects that are installed or read, but whose dependencies are listed elsewhere.
+    own_projects: List[str] = field(default_factory=list)
+    # uv's settings for building from source, as under [tool.uv].
+    build_settings: Dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def lock_name(self) -> str:
+        return PurePath(self.lock_file).name
 
 
 @dataclass(frozen=True)
@@ -107,7 +130,7 @@ class Lock:
     target: Target
     python: str = ""
     packages: List[Package] = field(default_factory=list)
-    # These paths are relative to the task's folder.
+    # Locks of release 0.1.0 have these in place of `projects`. They are put on the task's PYTHONPATH.
     import_paths: List[str] = field(default_factory=list)
     variables: Dict[str, str] = field(default_factory=dict)
     # The conda pins that were taken from PyPI.
@@ -115,6 +138,11 @@ class Lock:
     image: str = ""
     notices: List[str] = field(default_factory=list)
     format: int = LOCK_FORMAT
+    # The local projects to install, relative to the folder that was submitted.
+    projects: List[str] = field(default_factory=list)
+    # The version for a project that would read its own from git.
+    project_version: str = ""
+    build_settings: Dict[str, Any] = field(default_factory=dict)
 
     @property
     def key(self) -> str:
@@ -123,7 +151,12 @@ class Lock:
             [one.kind, one.name, one.sha256 or one.url, one.commit, one.details.get("subdirectory", "")]
             for one in self.packages
         )
-        return digest([self.target.platform, self.python.split(".")[:2], files, self.image])
+        settings = [self.build_settings] if self.build_settings else []
+        return digest([self.target.platform, self.python.split(".")[:2], files, self.image, *settings])
+
+    @property
+    def projects_digest(self) -> str:
+        return digest([self.projects, self.project_version]) if self.projects else ""
 
     @property
     def has_own_python(self) -> bool:
@@ -158,6 +191,17 @@ class Probe:
 def digest(content: Any) -> str:
     content = dataclasses.asdict(content) if dataclasses.is_dataclass(content) else content  # type: ignore[arg-type]
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def projects_key(lock_key: str, projects_digest: str, code_sha256: str) -> str:
+    """Return the name under which a node keeps the built projects of one upload."""
+    return digest([lock_key, projects_digest, code_sha256])
+
+
+def place_in_upload(project: str) -> str:
+    """Return where a local project is in a run's code. One from outside the submitted folder is put in a subfolder."""
+    parts = project.split("/")
+    return "/".join([OUTSIDE_PROJECTS, *("_" if one == ".." else one for one in parts)]) if ".." in parts else project
 
 
 def is_image(text: str) -> bool:

@@ -6,6 +6,8 @@ The agent sends a `Report` every second and gets a `Reply`. Each states how thin
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
+from pooldeck.protocol.entries import Enter
+
 JOIN_ROUTE = "login-agents/"
 REPORT_ROUTE = "login-agents/reports/"
 # This error code means that a newer agent has taken over the pool.
@@ -42,6 +44,9 @@ class Order:
     # The agent first builds this lock, or else any torch. A private index may need one of the project's secrets.
     lock: Optional[Dict[str, Any]] = None
     needs_torch: bool = False
+    # The lock's projects are built from this code. `helpers` is as in an assignment's needs.
+    code_sha256: str = ""
+    helpers: List[str] = field(default_factory=list)
     secrets: Dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -117,3 +122,4 @@ class Reply:
     orders: List[Order] = field(default_factory=list)
     # The agent stops the jobs with these keys, and then forgets them.
     cancel: List[str] = field(default_factory=list)
+    entries: List[Enter] = field(default_factory=list)

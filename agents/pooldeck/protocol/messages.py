@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Dict, List, Optional, Union, get_args
 
+from pooldeck.protocol.entries import Enter as Enter
 from pooldeck.protocol.gpu_info import GpuInfo as GpuInfo
 from pooldeck.protocol.health import Check, Checked, Conditions
 from pooldeck.protocol.records import load, parse_object
@@ -151,6 +152,10 @@ class Needs:
     any_torch: bool = False
     # The lock's id on the server.
     lock: int = 0
+    # This is set if the lock has projects to install from the run's code.
+    projects_digest: str = ""
+    # Packages that Pooldeck needs in the task, if its environment lacks them.
+    helpers: List[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -203,7 +208,7 @@ class Ack:
     rejected: str = ""
 
 
-Message = Union[Hello, Status, Conditions, Checked, Heard, Missing, Wanted, Ack]
+Message = Union[Hello, Status, Conditions, Checked, Heard, Missing, Wanted, Ack, Enter]
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Message)}
 
 

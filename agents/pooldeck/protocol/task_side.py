@@ -5,6 +5,7 @@ _LEFT_OUT = (
     "pooldeck/node/agent/",
     "pooldeck/node/slurm/",
     "pooldeck/node/shared_jobs.py",
+    "pooldeck/node/entries.py",
     "pooldeck/cli/",
     "pooldeck/environments/",
     "pooldeck/browser.py",

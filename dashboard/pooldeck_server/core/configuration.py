@@ -53,6 +53,13 @@ def public_url(name: str) -> str:
     return url
 
 
+def domain(name: str) -> str:
+    given = text(name).lower().removeprefix("*").strip(".")
+    if not re.fullmatch(r"([a-z0-9-]+(\.[a-z0-9-]+)*)?", given):
+        raise PooldeckError(f"{name} is a domain without a scheme or port, such as notebooks.example.com.")
+    return given
+
+
 def secret_key(name: str, path: Path) -> str:
     if given := text(name):
         if len(given) < SECRET_KEY_CHARS:

@@ -32,6 +32,7 @@ _public = urlsplit(PUBLIC_URL)
 PUBLIC_ORIGIN = PUBLIC_URL.removesuffix(_public.path)
 PATH_PREFIX = _public.path
 HAS_TLS = _public.scheme == "https"
+NOTEBOOK_DOMAIN = configuration.domain("POOLDECK_NOTEBOOK_DOMAIN")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Templates and static files are inside the package in a wheel, and at the top level in a checkout.
@@ -81,6 +82,7 @@ INSTALLED_APPS = [
     "pooldeck_server.tracking.kept_batches",
     "pooldeck_server.tracking.files",
     "pooldeck_server.compute.health",
+    "pooldeck_server.compute.entry",
     "pooldeck_server.integrations.metaflow",
     "django.contrib.admin",
     "django.contrib.auth",
@@ -113,8 +115,10 @@ BACKGROUND_HANDLERS = [
     "pooldeck_server.tracking.series.packs.compaction",
     "pooldeck_server.tracking.retention.leftovers",
     "pooldeck_server.tracking.runs.bulk",
+    "pooldeck_server.tracking.runs.holds",
     "pooldeck_server.tracking.series.sealing",
     "pooldeck_server.tracking.series.thinning",
+    "pooldeck_server.compute.entry.stacks",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -17,7 +17,7 @@ FEATURES = {
     "fleet": ["pools", "environments"],
     # Search comes first, since the other features would read the `compare` in runs/compare/ as a run's id.
     "tracking": ["search", "storage", "runs", "series", "logs", "ingest", "kept_batches", "files", "retention"],
-    "compute": ["jobs", "scheduling", "agents", "engines", "health", "usage"],
+    "compute": ["jobs", "scheduling", "agents", "engines", "entry", "health", "usage"],
     "integrations": ["metaflow"],
     "site": ["pools", "runs"],
 }

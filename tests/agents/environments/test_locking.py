@@ -143,18 +143,21 @@ def test_pip_leaves_alone_what_conda_provides(solve, packages):
     assert versions(lock) == {"lightning": "1.0", "scipy": "2.0"}
 
 
-def test_a_pin_that_the_channel_lacks(solve, monkeypatch):
+def test_only_a_pin_of_pytorch_that_the_channel_lacks_comes_from_pypi_by_default(solve, monkeypatch, packages):
     flow = '@anaconda_base(python="3.12.0", packages={"pytorch": "2.13.*"})\nclass F: ...'
-    with pytest.raises(PooldeckError) as refusal:
-        solve("f.py", flow)
-    assert str(refusal.value).splitlines()[-3:] == [
-        "  python=3.13.1 in place of python=3.12.0",
-        "  pytorch=2.5.1 in place of pytorch=2.13.*",
-        "Or keep the file as it is, and set POOLDECK_PYPI_FALLBACK=1 to take torch==2.13.* from PyPI.",
-    ]
-    monkeypatch.setenv("POOLDECK_PYPI_FALLBACK", "1")
     lock = solve("f.py", flow)
     assert (lock.python, lock.from_pypi, versions(lock)["torch"]) == ("3.12.0", ["torch==2.13.*"], "2.13.0")
+    assert lock.notices == ["The channels have no build of pytorch=2.13.*, so PyPI's torch==2.13.* is taken."]
+    packages.wheel("transformers", "4.0")
+    other = flow.replace('"pytorch": "2.13.*"', '"transformers": "4.0"')
+    with pytest.raises(PooldeckError) as refusal:
+        solve("f.py", other)
+    assert str(refusal.value).splitlines()[-2:] == [
+        "  transformers=2.0 in place of transformers==4.0",
+        "Or keep the file as it is, and set POOLDECK_PYPI_FALLBACK=1 to take transformers==4.0 from PyPI.",
+    ]
+    monkeypatch.setenv("POOLDECK_PYPI_FALLBACK", "1")
+    assert solve("f.py", other).from_pypi == ["transformers==4.0"]
 
 
 def test_a_conflict_names_its_packages(solve, packages):
@@ -216,7 +219,7 @@ def test_a_git_url_is_locked_to_its_commit_and_a_folder_by_its_needs(solve, stor
     subprocess.run(f"echo 'print(2)' > mine.py && {commit}", shell=True, cwd=source, check=True)
     assert len(lock.packages[0].commit) == 40 and output_of(building.build(lock, store), "import mine") == "first"
     lock = solve("r.txt", "-e ./mine")
-    assert (versions(lock), lock.import_paths) == ({"scipy": "2.0"}, ["mine"])
+    assert (versions(lock), lock.projects) == ({"scipy": "2.0"}, ["mine"])
 
 
 def test_a_file_that_has_changed_since_the_lock_is_refused_and_leaves_nothing(solve, store, packages):

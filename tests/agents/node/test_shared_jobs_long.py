@@ -13,6 +13,7 @@ from pooldeck.environments import building, targets
 from pooldeck.environments.store import Store
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.environments import REQUIREMENTS, Declaration
+from pooldeck.protocol.login_agents import Order
 from tests.support.flows import UserFlow
 from tests.support.offline_pool import OfflinePool
 from tests.support.site import wait_until
@@ -169,13 +170,13 @@ def test_an_environment_is_built_once_on_the_login_node(hpc, packages, tmp_path,
         assert done.returncode == 0, done.stderr
         run = site.newest_run()
         hpc.take()
-        hpc.jobs.build(hpc.key, lock, {}, log.append)
+        hpc.jobs.build(Order(hpc.key, 1, lock=lock), log.append)
         hpc.start()
         site.wait_for(run["id"], "completed")
         assert site.lines(run["id"]) == ["has 1.5"]
     assert sum(line.startswith("Built environment") for line in log) == 1
     with pytest.raises(PooldeckError, match="no longer waits"):
-        hpc.jobs.build(hpc.key, lock, {}, print, lambda: False)
+        hpc.jobs.build(Order(hpc.key, 1, lock=lock), print, lambda: False)
 
 
 def test_a_metaflow_step_reads_and_writes_its_artifacts(hpc):

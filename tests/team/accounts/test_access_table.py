@@ -17,7 +17,10 @@ from django.urls import resolve
 
 from pooldeck import __version__
 from pooldeck.protocol.batch import Batch, Envelope, encode
+from pooldeck_server.compute.entry import actions as entry
+from pooldeck_server.compute.entry import notebooks, stacks
 from pooldeck_server.core import writer
+from pooldeck_server.fleet.environments.models import Environment
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.site.sockets import routing
 from pooldeck_server.team.accounts import actions as accounts
@@ -25,7 +28,7 @@ from pooldeck_server.tracking.runs import bulk
 from pooldeck_server.tracking.storage import uploads
 from pooldeck_server.tracking.storage.stores import DiskStore
 from tests.support import recipients
-from tests.support.cluster import browser_of, downloaded
+from tests.support.cluster import api_of, browser_of, downloaded
 from tests.support.consumers import Socket, read_in_this_thread
 from tests.support.fake_flow import content
 from tests.support.routes import every_route
@@ -86,6 +89,11 @@ class Walk:
         }
         run, new_upload = sample.running, uploads.NewUpload("0" * 64, size_bytes=2)
         upload = uploads.advance(sample.users["owner"], run.row.project, new_upload, sample.cluster.now)
+        owner, now = sample.users["owner"], sample.cluster.now
+        dump = stacks.take(owner, run.row, now)
+        spare_lock = lock_body("2.11.0")
+        spare_lock["declaration"]["name"] = "spare/requirements.txt"
+        api_of(owner).post("/api/v1/locks/", spare_lock)
         self.rows = read_table(
             {name: getattr(sample, name).number for name in ("script", "failed", "running")}
             | {"running_id": run.row.uuid, "task": run.attempt.task_id, "attempt": run.attempt.uuid}
@@ -99,6 +107,9 @@ class Walk:
                 "recipient": sample.recipient,
             }
             | {"shape": Pool.objects.get(name="empty").shapes.get().pk, "version": __version__}
+            | {"dump": dump.pk, "stacks_entry": dump.entries.get().uuid, "notebook": notebooks.submit(owner).pk}
+            | {"entry": entry.enter(owner, run.row, now, "shell").uuid}
+            | {"unused_environment": Environment.objects.get(name="spare/requirements.txt").pk}
             | {"upload": upload.id, "new_hash": new_upload.sha256}
             | {"bulk_action": bulk.start(sample.users["owner"], "cancel", range(1000, 1200)).id}
             | {"link": accounts.create_sign_in_link(sample.cluster.admin, sample.users["viewer"].user)}
@@ -200,8 +211,8 @@ def test_each_socket_and_topic_lets_in_whom_the_table_says(walk, monkeypatch):
     monkeypatch.setattr(writer, "submit", lambda *_, **__: None)
     rows = [row for row in walk.rows if row.method not in METHODS]
     sockets = {f"/{route.pattern}" for route in routing.router.routes if str(route.pattern)}
-    assert sockets <= {row.path for row in rows}
-    for row in rows:
+    assert sockets <= {re.sub(r"[0-9a-f-]{36}", "<uuid:id>", row.path) for row in rows}
+    for row in (row for row in rows if row.method != "ENTRY"):
         path, topic = ("/ws/live/", row.path) if row.method == "TOPIC" else (row.path, None)
         by_token = {name: [(b"authorization", f"Bearer {token}".encode())] for name, token in walk.tokens.items()}
         own = [(b"host", b"deck"), (b"origin", b"http://deck")]
@@ -209,3 +220,21 @@ def test_each_socket_and_topic_lets_in_whom_the_table_says(walk, monkeypatch):
         for ways in (by_token, by_cookie):
             let_in = {name for name, headers in ways.items() if async_to_sync(open_socket)(path, headers, topic)}
             assert let_in == row.allowed & ways.keys(), row.path
+
+
+def test_an_entry_lets_in_its_own_user_and_node_once_each(walk, monkeypatch):
+    read_in_this_thread(monkeypatch)
+    (row,) = (row for row in walk.rows if row.method == "ENTRY")
+    ways = {name: [(b"authorization", f"Bearer {token}".encode())] for name, token in walk.tokens.items()}
+    ways |= {f"page of {name}": [(b"cookie", cookie.encode())] for name, cookie in walk.cookies.items()}
+
+    async def try_all():
+        accepted = []
+        for name in [*ways, *ways]:
+            socket = Socket(row.path, ways[name])
+            accepted += [(name, socket)] if await socket.is_accepted() else []
+        for _, socket in accepted:
+            await socket.leave()
+        return sorted(name for name, _ in accepted)
+
+    assert async_to_sync(try_all)() == sorted(row.allowed)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator
 
 from metaflow.exception import MetaflowException
+from metaflow.plugins.uv.uv_environment import UVEnvironment
 
 from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.decorators import PoolEnvironment
@@ -84,3 +86,23 @@ class Conda(Anaconda):
 
 class Pypi(Anaconda):
     TYPE = "pypi"
+
+
+class Uv(PoolEnvironment, UVEnvironment):
+    """Runs a pool's steps in the uv project's locked environment. Local steps stay in the flow's own Python."""
+
+    TYPE = "uv"
+    plan: Plan | None = None
+
+    def init_environment(self, echo: Any, only_steps: Any = None) -> None:
+        if self.datastore_type == "pooldeck":
+            from metaflow_extensions.pooldeck.environments.plan import Plan
+
+            with as_metaflow_errors():
+                self.plan = Plan(self.flow, has_server=True, bakes=False, again=False, from_project=True)
+
+    def with_environment(self, request: StepRequest) -> StepRequest:
+        return self.plan.with_environment(request) if self.plan else request
+
+    def project_files(self) -> dict[str, Path]:
+        return self.plan.project_files() if self.plan else {}

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import sys
+from pathlib import Path
 from typing import IO, Any
 
 from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.decorators import PoolDecorator
 from pooldeck.client.api import Api, ApiError
 from pooldeck.client.config import SignIn
-from pooldeck.environments import building, credentials, sharing, targets
+from pooldeck.environments import building, credentials, locking, reading, sharing, specs, targets
 from pooldeck.environments.reading import decorators
 from pooldeck.environments.store import BuiltEnvironment, Store
 from pooldeck.errors import PooldeckError
@@ -35,8 +37,21 @@ class StepEnvironment:
     baked_image: str = ""
 
 
+@functools.cache
+def _uv_project() -> Declaration:
+    """Read the nearest project, as Metaflow does. Its steps use this Python, whose pickles the flow must read."""
+    folders = (Path.cwd(), *Path.cwd().parents)
+    file = next(filter(Path.is_file, (folder / "pyproject.toml" for folder in folders)), None)
+    declared = reading.read(str(file)) if file else None
+    if declared is None or declared.lock_name != "uv.lock":
+        raise PooldeckError("--environment=uv needs a pyproject.toml with its uv.lock, here or above. Run `uv lock`.")
+    own = "{}.{}.{}".format(*sys.version_info)
+    is_allowed = specs.python_specifier(declared.python).contains(own)
+    return dataclasses.replace(declared, python=own.rpartition(".")[0]) if is_allowed else declared
+
+
 class Plan:
-    def __init__(self, flow: Any, has_server: bool, bakes: bool, again: bool) -> None:
+    def __init__(self, flow: Any, has_server: bool, bakes: bool, again: bool, from_project: bool = False) -> None:
         self._api = Api(SignIn(settings.current.url, settings.current.token)) if has_server else None
         self._bakes, self._force, self._store = bakes, again, Store()
         self._locks: dict[str, tuple[Lock, int | None]] = {}
@@ -46,7 +61,25 @@ class Plan:
         self._own_target = targets.this_machine()
         base = [one for name in _NAMES for one in flow._flow_decorators.get(f"{name}_base", [])]
         for step in flow:
-            self._add(flow.name, step, base)
+            self._add_from_project(step) if from_project else self._add(flow.name, step, base)
+
+    def _add_from_project(self, step: Any) -> None:
+        if on_pool := next((one for one in step.decorators if isinstance(one, PoolDecorator)), None):
+            request = on_pool.request()
+            pool, target, is_in_image = self._place(request)
+            declared = _uv_project()
+            declared = locking.with_own_python(declared) if is_in_image or request.image else declared
+            self._steps[step.name] = StepEnvironment(declared, *self._lock(declared, target), pool, request.image)
+
+    def project_files(self) -> dict[str, Path]:
+        from pooldeck.cli.upload import projects, selection
+
+        upload = selection.Upload(Path.cwd())
+        for lock, _ in self._locks.values():
+            projects.add(upload, lock.projects)
+        for notice in upload.notices:
+            notify(notice)
+        return upload.files
 
     def _add(self, flow_name: str, step: Any, base: list[Any]) -> None:
         own = [
@@ -67,12 +100,12 @@ class Plan:
         except ValueError as error:
             raise PooldeckError(f"Step {step.name}: {error}") from None
         if declared:
-            pool, target = self._place(request) if request else ("", self._own_target)
+            pool, target, _ = self._place(request) if request else ("", self._own_target, False)
             self._steps[step.name] = StepEnvironment(
                 declared, *self._lock(declared, target), pool, request.image if request else ""
             )
 
-    def _place(self, request: StepRequest) -> tuple[str, Target]:
+    def _place(self, request: StepRequest) -> tuple[str, Target, bool]:
         assert self._api
         size = {
             "gpus": request.gpus,
@@ -90,7 +123,7 @@ class Plan:
             if request.pool or not request.hint:
                 raise
             return self._place(dataclasses.replace(request, hint=""))
-        return pool["pool"], target
+        return pool["pool"], target, pool["is_in_image"]
 
     def _lock(self, declared: Declaration, target: Target) -> tuple[Lock, int | None]:
         key = digest([digest(declared), dataclasses.replace(target, python="")])

@@ -22,7 +22,7 @@ FLOW_DECORATORS_DESC = [
 ENVIRONMENTS_DESC = [("anaconda", f"{_KINDS}.Anaconda"), ("fast-bakery", f"{_KINDS}.FastBakery")]
 
 if current.mode == ON and (is_in_step() or can_solve()):
-    ENVIRONMENTS_DESC += [("conda", f"{_KINDS}.Conda"), ("pypi", f"{_KINDS}.Pypi")]
+    ENVIRONMENTS_DESC += [("conda", f"{_KINDS}.Conda"), ("pypi", f"{_KINDS}.Pypi"), ("uv", f"{_KINDS}.Uv")]
 
 if current.mode == ON:
     STEP_DECORATORS_DESC += [

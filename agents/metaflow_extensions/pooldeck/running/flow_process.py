@@ -63,7 +63,7 @@ class FlowProcess:
     def __init__(self, flow: Any, graph: Any, datastore: Any, metadata: Any, environment: Any, package: Any) -> None:
         self._flow, self._metadata, self._link = flow, metadata, metadata.link
         self._api = Api(SignIn(settings.current.url, settings.current.token))
-        self._pool_steps = PoolSteps(self._link, datastore, package)
+        self._pool_steps = PoolSteps(self._link, datastore, package, environment)
         self._steps: dict[str, LocalStep | PoolStep] = {}
         self._sender_threads: list[threading.Thread] = []
         self._expected: Counter[str] = Counter()

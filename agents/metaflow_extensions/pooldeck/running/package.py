@@ -40,7 +40,7 @@ def library_files() -> Iterator[tuple[Path, str]]:
     return ((path, name) for path, name in named if is_task_side(name))
 
 
-def upload(package: Any, flow_datastore: Any, link: Link) -> Uploaded:
+def upload(package: Any, flow_datastore: Any, link: Link, project_files: dict[str, Path]) -> Uploaded:
     blob = _without_credentials(package)
     ((url, sha1),) = flow_datastore.save_data([blob], len_hint=1)
     library, code = hashlib.sha256(), io.BytesIO()
@@ -52,6 +52,8 @@ def upload(package: Any, flow_datastore: Any, link: Link) -> Uploaded:
                 library.update(f"{member.name}\0{len(content)}\0".encode(errors="replace") + content)
             else:
                 _add(archive, member.name, content, member.mode)
+        for name in sorted(project_files.keys() - set(archive.namelist())):
+            _add(archive, name, project_files[name].read_bytes(), project_files[name].stat().st_mode & 0o755)
     sha256 = hashlib.sha256(code.getvalue()).hexdigest()
     link.upload_code(sha256, code)
     return Uploaded(sha256, library.hexdigest()[:32], url, sha1)

@@ -21,7 +21,7 @@ from metaflow.util import get_username
 
 from metaflow_extensions.pooldeck import settings
 from metaflow_extensions.pooldeck.datastore import SCHEME
-from metaflow_extensions.pooldeck.decorators import RUNTIME_ENVIRONMENT
+from metaflow_extensions.pooldeck.decorators import RUNTIME_ENVIRONMENT, PoolEnvironment
 from metaflow_extensions.pooldeck.link import Link, LinkError, quoted
 from metaflow_extensions.pooldeck.running import bootstrap, package
 from metaflow_extensions.pooldeck.running.pipes import StepProcess
@@ -88,7 +88,8 @@ class PoolStep(StepProcess):
 
 
 class PoolSteps:
-    def __init__(self, link: Link, flow_datastore: Any, code: Any) -> None:
+    def __init__(self, link: Link, flow_datastore: Any, code: Any, environment: Any) -> None:
+        self._project_files = environment.project_files if isinstance(environment, PoolEnvironment) else dict
         self._link, self._datastore, self._code = link, flow_datastore, code
         self._route = quoted("flows", link.flow, "runs", link.run)
         self._uploaded: package.Uploaded | None = None
@@ -100,7 +101,9 @@ class PoolSteps:
 
     def start(self, task: Any) -> PoolStep:
         decorator, cli_args = task.on_pool
-        self._uploaded = uploaded = self._uploaded or package.upload(self._code, self._datastore, self._link)
+        self._uploaded = uploaded = self._uploaded or package.upload(
+            self._code, self._datastore, self._link, self._project_files()
+        )
         spec = self._spec(task, decorator.executable, cli_args, uploaded)
         path = f"{task.flow_name}/{task.path}/{task.retries}.pool.json"
         self._datastore._storage_impl.save_bytes([(path, io.BytesIO(json.dumps(spec).encode()))], overwrite=True)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from pooldeck.cli.common import notify, print_json, printable
+from pooldeck.cli.upload import projects
 from pooldeck.cli.upload.missing_files import MissingFileCheck
 from pooldeck.cli.upload.selection import Upload, select
 from pooldeck.errors import PooldeckError
@@ -27,11 +28,15 @@ def print_notices(upload: Upload) -> None:
         notify(f"--dry-run shows {len(upload.notices) - SHOWN_NOTICES:,} more such notices.")
 
 
-def dry_run(commands: list[list[str]], no_upload: bool, as_json: bool) -> None:
+def dry_run(commands: list[list[str]], no_upload: bool, env_file: str, as_json: bool) -> None:
     upload = Upload(Path.cwd())
     if not no_upload:
         upload = select(Path.cwd())
         MissingFileCheck(upload, *commands)
+        if env_file:
+            from pooldeck.environments import reading
+
+            projects.add(upload, reading.local_projects(reading.read(env_file)))
     left_out = [{"path": storable(name), "reason": why} for name, why in sorted(upload.left_out.items())]
     if as_json:
         print_json({"files": upload.names, "left_out": left_out})

@@ -224,6 +224,11 @@ class _Selector:
         return ""
 
 
+def require_within_limits(upload: Upload) -> None:
+    if sum(upload.sizes.values()) > limits.CODE_BYTES or len(upload.names) > limits.CODE_FILES:
+        raise PooldeckError(_over_the_limit(upload))
+
+
 def _is_empty(folder: Path) -> bool:
     return os.access(folder, os.R_OK) and next(folder.iterdir(), None) is None
 

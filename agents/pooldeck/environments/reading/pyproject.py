@@ -1,7 +1,6 @@
 """Reads pyproject.toml in the forms of PEP 621, uv and Poetry. Like pip, it leaves out development groups."""
 
 import re
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from pooldeck.environments import specs
+from pooldeck.environments.reading import project_files
 from pooldeck.environments.reading.requirements import add_local, checked_requirement, index_url
 from pooldeck.environments.reading.text import Unreadable, line_of, quote_for_error, read_text
 from pooldeck.protocol import environments
@@ -18,18 +18,22 @@ from pooldeck.protocol.environments import Declaration, Index
 
 Table = dict[str, Any]
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
+_BUILD_SETTINGS = (
+    *("no-build-isolation", "no-build-isolation-package", "extra-build-dependencies", "extra-build-variables"),
+    *("config-settings", "config-settings-package", "build-constraint-dependencies", "dependency-metadata"),
+)
 
 
-def read(path: Path, extras: list[str]) -> Declaration:
+def lists_dependencies(path: Path) -> bool:
+    content = project_files.read_toml(path)
+    return "project" in content or "poetry" in content.get("tool", {})
+
+
+def read(path: Path, extras: list[str], lock: Path | None = None) -> Declaration:
     text = read_text(path)
+    content = project_files.parse_toml(path, text)
     try:
-        content = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        line = re.search(r" \(at line (\d+).*", str(error))
-        cause = str(error).replace(line[0], "") if line else str(error)
-        raise Unreadable(path, int(line[1]) if line else None, f"it is not TOML: {cause}.") from None
-    try:
-        return _Project(path, text, content, [canonicalize_name(extra) for extra in extras]).declared()
+        return _Project(path, text, content, [canonicalize_name(extra) for extra in extras], lock).declared()
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         # Any table may contain a value of the wrong type, which raises one of these errors.
         cause = str(error) if isinstance(error, ValueError) else f"a value has the wrong form ({error})"
@@ -37,16 +41,35 @@ def read(path: Path, extras: list[str]) -> Declaration:
         raise Unreadable(path, quoted and line_of(text, quoted[1]), f"{cause.rstrip('.')}.") from None
 
 
+def _with_workspace(own: Table, root: Path) -> Table:
+    """Return a member's settings. It takes them from its workspace, but may add sources and indexes."""
+    shared = project_files.read_toml(root / project_files.PYPROJECT)["tool"]["uv"]
+
+    def from_root(source: Any) -> Any:
+        if isinstance(source, list):
+            return list(map(from_root, source))
+        return source | {"path": str(root / source["path"])} if "path" in source else source
+
+    sources = {name: from_root(source) for name, source in shared.get("sources", {}).items()} | own.get("sources", {})
+    inherited = {key: value for key, value in shared.items() if key not in ("package", "conflicts", "workspace")}
+    return own | inherited | {"sources": sources, "index": [*own.get("index", []), *shared.get("index", [])]}
+
+
 class _Project:
-    def __init__(self, path: Path, text: str, content: Table, extras: list[str]) -> None:
-        self._path, self._extras = path, extras
+    def __init__(self, path: Path, text: str, content: Table, extras: list[str], lock: Path | None) -> None:
+        self._path, self._extras, self._lock = path, extras, lock
+        self._folder = path.absolute().parent.resolve()
+        self._has_build_system = "build-system" in content
         self._project: Table = content.get("project", {})
         self._uv: Table = content.get("tool", {}).get("uv", {})
+        root = project_files.workspace_of(self._folder)[0]
+        if root != self._folder:
+            self._uv = _with_workspace(self._uv, root)
         self._poetry: Table = content.get("tool", {}).get("poetry", {})
         self._groups: Table = content.get("dependency-groups", {})
         self._offered: set[str] = set()
         self._declared = Declaration(environments.PYPROJECT, "", files={path.name: text})
-        if not (self._project or self._poetry or self._groups):
+        if not (self._project or self._poetry or self._groups or "workspace" in self._uv):
             raise ValueError("it has neither [project] nor [tool.poetry]. Name the file that lists the dependencies")
 
     def declared(self) -> Declaration:
@@ -61,7 +84,11 @@ class _Project:
             raise ValueError(
                 f"it has no extra or group {unknown[0]}. It has: {', '.join(sorted(self._offered)) or 'none'}"
             )
-        if self._offered and not self._extras:
+        if self._is_package and not any(one.partition("[")[0] == str(self._folder) for one in declared.folders):
+            declared.own_projects.append(str(self._folder))
+        if self._lock:
+            declared.extras.extend(self._extras)
+        elif self._offered and not self._extras:
             declared.notices.append(
                 f"Extras and groups are left out: {', '.join(sorted(self._offered))}. To add one, name the file as "
                 f'"{self._path.name}[{min(self._offered)}]".'
@@ -69,6 +96,13 @@ class _Project:
         python = self._project.get("requires-python", python)
         SpecifierSet(python)
         return replace(declared, python=python.strip(), dialect="poetry" if self._poetry else "")
+
+    @property
+    def _is_package(self) -> bool:
+        """Return whether the project's own tool would install it."""
+        if self._poetry:
+            return bool(self._poetry.get("package-mode", True))
+        return bool(self._uv.get("package", self._has_build_system and self._project))
 
     def _add_standard(self) -> None:
         lists = {**self._groups, **self._project.get("optional-dependencies", {})}
@@ -90,6 +124,8 @@ class _Project:
 
     def _add_uv(self) -> None:
         declared, uv = self._declared, self._uv
+        declared.build_settings.update({key: uv[key] for key in _BUILD_SETTINGS if uv.get(key)})
+        self._offered |= {"dev"} if self._lock and "dev-dependencies" in uv else set()
         for conflict in uv.get("conflicts", []):
             clashing = [name for one in conflict if (name := one.get("extra") or one.get("group")) in self._extras]
             if len(clashing) > 1:
@@ -146,9 +182,10 @@ class _Project:
                 add_local(self._declared, self._path.parent, source["path"] + extras)
                 continue
             if not source.keys() & {"git", "url"}:
-                raise ValueError(
-                    f"{quote_for_error(name)} is a member of a workspace. Give its folder as a `path` source"
-                )
+                if (member := project_files.member_named(self._folder, name)) is None:
+                    raise ValueError(f"{quote_for_error(name)} is no member of the workspace. List it under `members`")
+                self._declared.folders.append(f"{member}{extras}")
+                continue
             url = source.get("url") or f"git+{source['git'].removeprefix('git+')}"
             url += "".join(f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source)
             url += f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""

@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from pooldeck.environments.credentials import expand_variables
+from pooldeck.environments.reading import frozen
 from pooldeck.environments.reading.text import Unreadable, quote_for_error, read_text
 from pooldeck.protocol import environments
 from pooldeck.protocol.environments import Declaration, Index
@@ -30,7 +31,7 @@ class _Options(argparse.ArgumentParser):
         lettered = ("-r --requirement", "-c --constraint", "-e --editable", "-i --index-url", "-f --find-links")
         for names in (*lettered, "--extra-index-url", "--hash", *_PASSED_ON, *_WITHOUT_EFFECT):
             self.add_argument(*names.split(), action="append", default=[])
-        for flag in ("--pre", "--no-index", "--prefer-binary", "--require-hashes"):
+        for flag in ("--pre", "--no-index", "--prefer-binary", "--require-hashes", "--no-build-isolation"):
             self.add_argument(flag, action="store_true")
 
     def error(self, message: str) -> NoReturn:
@@ -41,6 +42,8 @@ _OPTIONS = _Options()
 
 
 def read(path: Path) -> Declaration:
+    if frozen.is_conda_export(text := read_text(path)):
+        return frozen.read_conda_export(path, text)
     declared = Declaration(environments.REQUIREMENTS, "")
     Reader(declared, path).add_file(path, is_constraint=False)
     return declared
@@ -142,6 +145,8 @@ class Reader:
 
     def _add_requirement(self, path: Path, text: str, hashes: list[str], is_constraint: bool) -> None:
         declared = self._declared
+        if not (text := frozen.portable(text, declared.notices)):
+            return
         if _URL.match(text):
             egg = re.search(r"[#&]egg=([\w.\[\],-]+)&?", text)
             declared.pypi.append(f"{egg[1]} @ {text.replace(egg[0], egg[0][0]).rstrip('#&')}" if egg else text)

@@ -13,15 +13,15 @@ class Unreadable(PooldeckError):
         super().__init__(scrub(f"{place}: {cause}"))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = FILE_BYTES) -> str:
     """Read a file of limited size. It may be UTF-16, which is what `pip freeze >` writes in PowerShell."""
     try:
         with path.open("rb") as file:
-            data = file.read(FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise Unreadable(path, None, f"{error.strerror}. Check its name and permissions.") from None
-    if len(data) > FILE_BYTES:
-        raise Unreadable(path, None, f"it is over {format_bytes(FILE_BYTES)}. Name only the packages that you need.")
+    if len(data) > most_bytes:
+        raise Unreadable(path, None, f"it is over {format_bytes(most_bytes)}. Name only the packages that you need.")
     # Text that is copied from a web page may have no-break spaces.
     lines = data.decode(json.detect_encoding(data), "replace").replace("\xa0", " ").splitlines()
     if lines and lines[0].startswith("```"):

@@ -17,6 +17,7 @@ from pooldeck.node.agent.home import AgentHome
 from pooldeck.node.agent.launcher import Launcher
 from pooldeck.node.agent.preparer import Preparer
 from pooldeck.node.agent.spare import SpareSupervisor
+from pooldeck.node.entries import Entries
 from pooldeck.node.supervisor import gangs
 from pooldeck.node.supervisor.folder import AttemptFolder
 from pooldeck.node.supervisor.launch import Launch
@@ -37,6 +38,7 @@ class Attempts:
         self._preparer = preparer
         self._checks = checks
         self.active: dict[str, ActiveAttempt] = {}
+        self.entries = Entries()
         self.changed = asyncio.Event()
         self._wanted: dict[str, Assignment] = {}
         self._starting: dict[str, asyncio.Task[None]] = {}
@@ -169,7 +171,7 @@ class Attempts:
         if launch is None:
             return None
         prepared = await self._preparer.prepare(
-            assignment, launch.account, api, lambda: self._should_run(assignment.attempt), locks
+            assignment, launch, api, lambda: self._should_run(assignment.attempt), locks
         )
         while prepared is not None and self._should_run(assignment.attempt):
             gang = self._wanted[assignment.attempt].gang

@@ -89,7 +89,8 @@ def in_container(
             f'export {name}="${passed}"; unset {passed}; '
             for name, passed in zip(assignment.secrets, secrets, strict=True)
         )
-        program, arguments = "sh", ["-c", f'{"".join(exports)}exec "$@"', "sh", program, *arguments]
+        container = dataclasses.replace(container, wrapper=["sh", "-c", f'{"".join(exports)}exec "$@"', "sh"])
+        program, *arguments = container.wrapper + launch.command
     command = [engine, "run", *options, f"--entrypoint={program}", image, *arguments]
     return dataclasses.replace(
         launch, command=command, container=container, env=launch.env | secrets | _engine_variables()

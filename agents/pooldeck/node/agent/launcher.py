@@ -15,7 +15,7 @@ from pooldeck.node.agent.builds import Worker
 from pooldeck.node.agent.hardware import Hardware
 from pooldeck.node.agent.home import AgentHome
 from pooldeck.node.agent.options import AgentOptions
-from pooldeck.node.supervisor import gpu_check
+from pooldeck.node.supervisor import gpu_check, local_projects
 from pooldeck.node.supervisor.folder import AttemptFolder
 from pooldeck.node.supervisor.launch import Launch
 from pooldeck.protocol.accounts import Account
@@ -37,6 +37,8 @@ class Image(NamedTuple):
 class Prepared(NamedTuple):
     built: BuiltEnvironment | None = None
     image: Image | None = None
+    projects: BuiltEnvironment | None = None
+    helpers: BuiltEnvironment | None = None
 
 
 class Launcher:
@@ -83,8 +85,12 @@ class Launcher:
         needs, built, image = assignment.needs or Needs(), prepared.built, prepared.image
         python = built.python if built else "" if image else self._options.python
         variables = (built.variables if built else {}) | needs.variables | ({"PYTHONNOUSERSITE": "1"} if built else {})
-        own = image.variables if image else launch.env
+        own = (image.variables if image else launch.env) | {
+            name: needs.variables[name] for name in ("PATH",) if name in needs.variables
+        }
         folders = [str(Path(launch.work_dir, path)) for path in needs.import_paths]
+        folders += [str(prepared.helpers.prefix / "site")] if prepared.helpers else []
+        folders += [needs.variables.get("PYTHONPATH", "")]
         checks_gpus = assignment.checks_gpus and bool(launch.gpus)
         folders.insert(0, gpu_check.torch_check_folder(self._library) if checks_gpus else "")
         paths = {
@@ -95,18 +101,22 @@ class Launcher:
             name: os.pathsep.join(filter(None, [*first, own.get(name, os.defpath if name == "PATH" else "")]))
             for name, first in paths.items()
         }
+        if prepared.projects:
+            variables |= local_projects.variables(launch.work_dir, variables)
+            launch = dataclasses.replace(launch, projects=str(prepared.projects.prefix))
         program, *arguments = launch.command
         command = [
             *(([python] if python else ANY_PYTHON) if program == TASK_PYTHON else [program]),
             *arguments,
         ]
-        launch = dataclasses.replace(launch, command=command, environment_lock=str(built.use_file) if built else "")
+        used = list(filter(None, (built, prepared.projects, prepared.helpers)))
+        launch = dataclasses.replace(launch, command=command, environment_locks=[str(one.use_file) for one in used])
         if not image:
             # The environment file may not override Pooldeck's own variables, such as the task's GPUs.
             fixed = {name: launch.env[name] for name in (*assignment.env, "CUDA_VISIBLE_DEVICES")}
             env = launch.env | variables | assignment.secrets | fixed
             return dataclasses.replace(launch, env=env, required_gpus=len(launch.gpus) if checks_gpus else 0)
-        shared = [str(self._library), *([str(built.prefix)] if built else [])]
+        shared = [str(self._library), *(str(one.prefix) for one in (built, prepared.helpers) if one)]
         return containers.in_container(launch, assignment, self._hardware.engine, image.id, variables, shared)
 
     def worker_environment(self, account: Account | None) -> dict[str, str]:

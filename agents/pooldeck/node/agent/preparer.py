@@ -22,9 +22,9 @@ from pooldeck.node.agent.launcher import Image, Launcher, Prepared
 from pooldeck.node.agent.options import AgentOptions
 from pooldeck.node.supervisor.launch import Launch
 from pooldeck.protocol.accounts import Account
-from pooldeck.protocol.environments import Probe
+from pooldeck.protocol.environments import Probe, projects_key
 from pooldeck.protocol.masking import Masker
-from pooldeck.protocol.messages import TASK_PYTHON, Assignment
+from pooldeck.protocol.messages import TASK_PYTHON, Assignment, Needs
 from pooldeck.protocol.records import load
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Preparer:
     async def prepare(
         self,
         assignment: Assignment,
-        account: Account | None,
+        launch: Launch,
         api: Api,
         is_wanted: Callable[[], bool],
         locks: contextlib.ExitStack,
@@ -90,15 +90,19 @@ class Preparer:
 
         A lock on the environment is added to `locks`, so that it is not evicted while the attempt waits for its gang.
         """
-        needs, waiter = assignment.needs, _Waiter(assignment.attempt, account, api, is_wanted, assignment.secrets)
+        needs, account = assignment.needs, launch.account
+        waiter = _Waiter(assignment.attempt, account, api, is_wanted, assignment.secrets)
         if needs is None:
             return Prepared()
         try:
-            built = await self._environment(waiter, needs.lock_key) if needs.lock_key else None
+            built, projects = await self._environment(waiter, needs, assignment.code_sha256, launch.work_dir)
             built = await self._torch(waiter) if needs.any_torch else built
-            if built:
+            helpers = (
+                await self._helpers(waiter, needs, built) if needs.helpers and (built or not needs.image) else None
+            )
+            for entry in filter(None, (built, projects, helpers)):
                 with contextlib.suppress(OSError):
-                    fcntl.flock(locks.enter_context(open_owned_file(built.use_file)), fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    fcntl.flock(locks.enter_context(open_owned_file(entry.use_file)), fcntl.LOCK_SH | fcntl.LOCK_NB)
             if built and needs.base_image:
                 request = {"builder": self._hardware.builder, "image": needs.image, "base": needs.base_image}
                 request |= {"prefix": str(built.prefix), "variables": built.variables, "account": account}  # type: ignore[dict-item]
@@ -109,18 +113,30 @@ class Preparer:
                 await waiter.ask(api.post, "readiness")
         except _Cancelled:
             return None
-        return Prepared(built, image)
+        return Prepared(built, image, projects, helpers)
 
     def _store(self, account: Account | None) -> Store:
         """Return an account's store. Each has its own, since packages can run any code and tasks can change them."""
         return Store(isolation.private_folder(config.home() / "environments-of", account)) if account else Store()
 
-    async def _environment(self, waiter: _Waiter, key: str) -> BuiltEnvironment:
-        own = self._store(waiter.account)
-        if built := own.find(key):
-            return built
-        request = {"store": own.root, "python": self._options.python, "lock": await waiter.ask(waiter.api.get, "lock")}
-        return _found(own, await self._follow(waiter, ("build", own.root, key), "build", request))
+    async def _environment(
+        self, waiter: _Waiter, needs: Needs, code_sha256: str, work_dir: str
+    ) -> tuple[BuiltEnvironment | None, BuiltEnvironment | None]:
+        """Return the lock's environment, and the projects that are built from the task's code."""
+        if not needs.lock_key:
+            return None, None
+        own, key = self._store(waiter.account), needs.lock_key
+        of_projects = needs.projects_digest and code_sha256 and projects_key(key, needs.projects_digest, code_sha256)
+        if not (own.find(key) and (not of_projects or own.find(of_projects))):
+            request = {"store": own.root, "python": self._options.python, "code": code_sha256 and work_dir}
+            request |= {"code_sha256": code_sha256, "lock": await waiter.ask(waiter.api.get, "lock")}
+            key = await self._follow(waiter, ("build", own.root, key, of_projects), "build", request)
+        return _found(own, key), _found(own, of_projects) if of_projects else None
+
+    async def _helpers(self, waiter: _Waiter, needs: Needs, built: BuiltEnvironment | None) -> BuiltEnvironment:
+        own, python = self._store(waiter.account), built.python if built else self._options.python
+        request = {"store": own.root, "python": python, "names": needs.helpers}
+        return _found(own, await self._follow(waiter, ("build", own.root, python, *needs.helpers), "helpers", request))
 
     async def _torch(self, waiter: _Waiter) -> BuiltEnvironment | None:
         looking = await self._worker(waiter.account).start([self._options.python, "-c", _HAS_TORCH])
@@ -147,7 +163,7 @@ class Preparer:
             other: one for other, one in self._builds.items() if not (one.outcome.done() or one.is_abandoned)
         }
         worker = self._worker(waiter.account if "store" in request else None)
-        if verb == "build":
+        if verb in ("build", "helpers"):
             # A secret may be the login of an index. Only this worker gets them, as it has the task's own rights.
             worker, key = Worker(worker.env | waiter.secrets, waiter.account), (*key, *waiter.secrets.items())
         if key not in self._builds:
@@ -172,6 +188,7 @@ class Preparer:
             asking = dataclasses.replace(asking, checks_gpus=False)
             # The probe runs outside the task's folder, and without the outbox, which the supervisor has not made yet.
             probing = dataclasses.replace(launch, command=[TASK_PYTHON, "-c", PROBE], work_dir="/")
+            prepared = prepared._replace(projects=None)
             self._probes = dict(list(self._probes.items())[-KEPT_PROBES:])
             self._probes[key] = asyncio.create_task(_run_probe(self._launcher.complete(probing, asking, prepared)))
         reporter = asyncio.create_task(

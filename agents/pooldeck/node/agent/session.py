@@ -50,6 +50,8 @@ class Session:
                 self.accepted.set()
             elif isinstance(message, messages.Ack):
                 self._attempts.acknowledge(message)
+            elif isinstance(message, messages.Enter):
+                self._attempts.entries.accept(message, self._api)
             elif isinstance(message, messages.Heard):
                 self._attempts.renew_leases(message.sent_at)
 

@@ -21,6 +21,8 @@ from pooldeck import __version__
 from pooldeck.client.api import Api
 from pooldeck.client.config import current_sign_in
 from pooldeck.errors import PooldeckError
+from pooldeck.node.supervisor import local_projects
+from pooldeck.protocol.environments import projects_key
 from pooldeck.protocol.messages import TASK_PYTHON
 
 # This maps each tool's import name to its name on PyPI.
@@ -63,7 +65,8 @@ def _run_worker(folder: Path, verb: str, request: dict[str, Any]) -> Any:
     return answer["result"]
 
 
-def _build(root: Path, lock: int) -> dict[str, Any]:
+def _build(request: dict[str, Any]) -> dict[str, Any]:
+    root, lock = Path(request["root"]), request["lock"]
     if sys.hexversion < 0x030B0000:
         lack = "An environment" if lock else "The image has no torch, which"
         raise PooldeckError(f"{lack} is built in the container, and that needs an image with Python 3.11 or later.")
@@ -71,24 +74,42 @@ def _build(root: Path, lock: int) -> dict[str, Any]:
     _fetch_builder(api, folder)
     store = str(Path(os.environ.get("POOLDECK_HOME") or root, "environments"))
     wanted = {"lock": api.get(f"locks/{lock}/")["lock"]} if lock else {"version": platform.python_version()}
-    key = _run_worker(folder, "build" if lock else "torch", {"store": store, "python": sys.executable, **wanted})
-    return _run_worker(folder, "find", {"store": store, "key": key})
+    wanted.update(store=store, python=sys.executable, code=request["code"], code_sha256=request["code_sha256"])
+    key = _run_worker(folder, "build" if lock else "torch", wanted)
+    built = _run_worker(folder, "find", {"store": store, "key": key})
+    if request["projects_digest"] and request["code"]:
+        built["projects"] = str(Path(store, projects_key(key, request["projects_digest"], request["code_sha256"])))
+    if request["helpers"]:
+        asked = {"store": store, "python": built["python"], "names": request["helpers"]}
+        built["helpers"] = str(Path(store, _run_worker(folder, "helpers", asked)))
+    return built
+
+
+def with_environment(env: dict[str, str], built: dict[str, Any], kept: list[str], work_dir: str) -> dict[str, str]:
+    """Return a task's variables with those of its built environment. The names in `kept` keep their values."""
+    env = {**env, **{name: value for name, value in built["variables"].items() if name not in kept}}
+    env.update(PATH=f"{Path(built['python']).parent}{os.pathsep}{env.get('PATH', os.defpath)}")
+    env.update({"PYTHONNOUSERSITE": "1"} if built["variables"] else {})
+    if built.get("helpers"):
+        env["PYTHONPATH"] += f"{os.pathsep}{Path(built['helpers'], 'site')}"
+    return {**env, **(local_projects.variables(work_dir, env) if built.get("projects") else {})}
 
 
 def main() -> None:
     request, (program, *arguments) = json.loads(sys.argv[1]), sys.argv[2:]
     python, env = sys.executable, dict(os.environ)
     try:
-        if request["lock"] or not importlib.util.find_spec("torch"):
-            built = request["built"] or _build(Path(request["root"]), request["lock"])
+        if request["lock"] or request["helpers"] or not importlib.util.find_spec("torch"):
+            built = request["built"] or _build(request)
             if not Path(built["python"]).exists():
                 raise PooldeckError(
                     f"The environment's Python, {os.path.realpath(built['python'])}, is missing on this node. "
                     "Install the agent with a Python that the compute nodes share."
                 )
-            python, path = built["python"], env.get("PATH", os.defpath)
-            env.update({name: value for name, value in built["variables"].items() if name not in request["kept"]})
-            env.update(PATH=f"{Path(python).parent}{os.pathsep}{path}", PYTHONNOUSERSITE="1")
+            python = built["python"]
+            env = env if request["built"] else with_environment(env, built, request["kept"], request["code"])
+            if built.get("projects"):
+                local_projects.copy_into(request["code"], built["projects"])
         program = python if program == TASK_PYTHON else program
         os.execvpe(program, [program, *arguments], env)
     except (PooldeckError, OSError) as error:

@@ -28,6 +28,9 @@ class Instructions:
     # The environment that the agent has built, if any.
     python: str = ""
     python_variables: Dict[str, str] = field(default_factory=dict)  # noqa: UP006
+    # The folders of the built projects, and of the packages that Pooldeck has added.
+    projects: str = ""
+    helpers: str = ""
 
 
 class JobFolder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -11,10 +12,12 @@ from typing import Any
 
 from pooldeck.client.api import Api, retry_while_unreachable, run_path
 from pooldeck.client.config import SignIn
+from pooldeck.node.runner.building import with_environment
 from pooldeck.node.supervisor import gpu_check, kept_output
 from pooldeck.node.supervisor.code import unpack
 from pooldeck.node.supervisor.launch import Launch
 from pooldeck.protocol.engines import WORK_VARIABLE
+from pooldeck.protocol.jobs import RESUMES_VARIABLE
 from pooldeck.protocol.messages import ATTEMPT_VARIABLE, TASK_PYTHON, Assignment, GpuInfo, Needs
 
 AMD_DEVICE = Path("/dev/kfd")
@@ -43,17 +46,25 @@ def prepare(
         env["HOME"] = tempfile.mkdtemp(prefix="home-", dir=root)
     if gang and gang.resumes and kept_output.is_needed(gang):
         output = Path(env["HOME"], gang.output_path[2:])
-        retry_while_unreachable(lambda: kept_output.restore(output, gang.rank, api, run_id), None, patience_seconds)
+        # A run's own files come first, since they are the newer ones.
+        for source in filter(None, (run_id, assignment.env.get(RESUMES_VARIABLE))):
+            restore = functools.partial(kept_output.restore, output, gang.rank, api, source)
+            retry_while_unreachable(restore, None, patience_seconds)
     # Slurm also hands out AMD's GPUs, about which CUDA knows nothing.
     checks_gpus = assignment.checks_gpus and bool(gpus or not AMD_DEVICE.exists())
     folders = [*(str(work_dir / path) for path in needs.import_paths), str(library / "lib"), env.get("PYTHONPATH")]
+    folders.insert(0, needs.variables.get("PYTHONPATH"))
     folders.insert(0, gpu_check.torch_check_folder(library / "lib") if checks_gpus else None)
     env.update({"PYTHONUNBUFFERED": "1", **needs.variables, **assignment.secrets, **assignment.env})
     env.update({ATTEMPT_VARIABLE: assignment.attempt, "PYTHONPATH": os.pathsep.join(filter(None, folders))})
     command = assignment.command
-    if needs.lock_key or needs.any_torch:
+    if needs.lock_key or needs.any_torch or built:
         lock = needs.lock if needs.lock_key else 0
-        request = {"root": str(root), "lock": lock, "kept": list(assignment.env), "built": built}
+        request = {"root": str(root), "lock": lock, "kept": [*assignment.env, *needs.variables], "built": built}
+        request.update(code=assignment.code_sha256 and str(work_dir), code_sha256=assignment.code_sha256)
+        request.update(projects_digest=needs.projects_digest, helpers=needs.helpers)
+        # The supervisor should know these where it can, since it gives them to each entry too.
+        env = with_environment(env, built, [*assignment.env, *needs.variables], str(work_dir)) if built else env
         command = [sys.executable, "-m", "pooldeck.node.runner.building", json.dumps(request), *command]
     return Launch(
         command=[sys.executable, *command[1:]] if command[0] == TASK_PYTHON else command,

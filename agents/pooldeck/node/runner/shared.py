@@ -45,10 +45,16 @@ class SharedRunner(Runner):
         self._has_ended = False
 
     def _prepare(self, assignment: Assignment) -> Launch:
-        python, variables = self._instructions.python, self._instructions.python_variables
-        built = {"python": python, "variables": variables} if python else None
-        place = (self._root, self._library)
-        launch = launching.prepare(*place, assignment, self._visit.gpus, self._patience_seconds, built)
+        own, place = self._instructions, (self._root, self._library)
+        built = {
+            "python": own.python,
+            "variables": own.python_variables,
+            "projects": own.projects,
+            "helpers": own.helpers,
+        }
+        launch = launching.prepare(
+            *place, assignment, self._visit.gpus, self._patience_seconds, built if own.python else None
+        )
         # The task's processes then need not each find out that there is no network.
         mode = {routes.MODE_VARIABLE: routes.ALWAYS} if self._api.route.is_relayed else {}
         return dataclasses.replace(launch, env={**launch.env, **mode}, handover_folder=str(self._own))

@@ -18,6 +18,7 @@ from pooldeck.client.backoff import Backoff
 from pooldeck.client.config import SignIn
 from pooldeck.errors import PooldeckError
 from pooldeck.monitoring.threads import in_thread
+from pooldeck.node.entries import Entries, find_py_spy
 from pooldeck.node.shared_jobs import SharedJobs
 from pooldeck.node.slurm import checks, commands
 from pooldeck.node.slurm.worker import Worker
@@ -63,7 +64,7 @@ class LoginAgent:
         with shared.relaying():
             working = in_thread(lambda: self._work(worker))
             log.info("Pool %s is online at %s/compute/pools/%s/", self._pool, api.url, self._pool)
-            self._keep_reporting(api, worker)
+            self._keep_reporting(api, worker, Entries(worker.open_passage, lambda: shared.share(find_py_spy())))
         farewell = f"Its agent on {self._report.host} was stopped. Run `pooldeck agent --pool {self._pool} --slurm`."
         with contextlib.suppress(PooldeckError):
             _send(api, replace(self._report, trouble=farewell))
@@ -111,7 +112,7 @@ class LoginAgent:
         finally:
             self._stopping.set()
 
-    def _keep_reporting(self, api: Api, worker: Worker) -> None:
+    def _keep_reporting(self, api: Api, worker: Worker, entries: Entries) -> None:
         sent, repeat_at = self._report, 0.0
         while not self._stopping.wait(REPORT_SECONDS):
             whole = replace(self._report, trouble=worker.trouble, jobs=worker.reports(), cluster=worker.cluster)
@@ -137,6 +138,8 @@ class LoginAgent:
             self._backoff.reset()
             # Until Slurm has been asked, an order may be for a job that it already has.
             worker.accept(reply if whole.jobs is not None else replace(reply, orders=[]))
+            for request in reply.entries if whole.jobs is not None else ():
+                entries.accept(request, api)
             sent = whole
 
     def _wait_after(self, error: PooldeckError) -> None:

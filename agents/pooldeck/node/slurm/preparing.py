@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 # Other people work on the login node too.
 MAX_BUILDS = 2
 # A set-up line may put another Python on the PATH, such as one with torch, or one that is too old for the runner.
-_FIND_PYTHON = """own=$1; shift
+FIND_PYTHON = """own=$1; shift
 for python in python python3 "$own"; do
     "$python" -c 'import sys; sys.exit(sys.hexversion < 0x03080000)' 2>/dev/null && exec "$python" "$@"
 done
@@ -26,7 +26,7 @@ echo "It found no Python 3.8 or later there." >&2; exit 127"""
 
 
 def is_slow(job: Order) -> bool:
-    return bool(job.lock or job.needs_torch or job.image)
+    return bool(job.lock or job.needs_torch or job.image or job.helpers)
 
 
 def saved_sign_in() -> Path | None:
@@ -45,11 +45,11 @@ class Preparer:
 
     def prepare(self, job: Order, folder: Path, settings: dict[str, Any], is_wanted: Callable[[], bool]) -> Launch:
         arguments = self._shared.prepare(job.key, job.variables)
-        command = ["/bin/sh", "-c", _FIND_PYTHON, "sh", self._python, *arguments]
+        command = ["/bin/sh", "-c", FIND_PYTHON, "sh", self._python, *arguments]
         # An image or a set-up line may bring a torch. If not, the runner builds one, which needs a network there.
-        if job.lock or (job.needs_torch and not (job.image or settings["setup"])):
+        if job.lock or ((job.needs_torch or job.helpers) and not (job.image or settings["setup"])):
             with self._turns:
-                self._shared.build(job.key, job.lock, job.secrets, log.info, is_wanted, has_gpus=bool(job.gpus))
+                self._shared.build(job, log.info, is_wanted)
         if not job.image:
             return Launch(command, path=str(Path(self._python).parent))
         own = dict.fromkeys(map(str, [*self._shared.binds, self._folder, *filter(None, [settings["output_folder"]])]))

@@ -15,7 +15,9 @@ from pooldeck.monitoring.threads import in_thread
 from pooldeck.node.shared_jobs import SharedJobs
 from pooldeck.node.slurm import checks, commands, nodes, preparing
 from pooldeck.node.slurm.client import Deferred, InDoubt, Slurm
+from pooldeck.node.slurm.passage import StepPassage
 from pooldeck.node.slurm.submission import Launch
+from pooldeck.protocol.entries import Enter
 from pooldeck.protocol.login_agents import ENDED, RUNNING, Cluster, ClusterCheck, JobReport, Order, Reply
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,11 @@ class Worker:
                     self._reports[order.key] = JobReport(order.key, note="The agent is about to submit it.")
             moment, cancelled = time.monotonic(), self._reports.keys() & reply.cancel
             self._cancelled_at = dict.fromkeys(cancelled, moment) | self._cancelled_at
+
+    def open_passage(self, request: Enter) -> StepPassage:
+        with self._lock:
+            report = self._reports.get(request.job)
+        return StepPassage(request, report.engine_id if report else "", self._shared.library())
 
     def reports(self) -> list[JobReport] | None:
         """Return None until Slurm has been asked, since a job that is left out counts as gone."""

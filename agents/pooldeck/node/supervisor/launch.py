@@ -13,6 +13,8 @@ from pooldeck.protocol.messages import Gang
 class Container:
     engine: str
     name: str
+    # These words go before a command in the container, to give it the secrets.
+    wrapper: List[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,10 @@ class Launch:
     start_in: List[str] = field(default_factory=list)
     time_limit_seconds: Optional[float] = None
     has_lease: bool = False
-    # The supervisor locks this file, so that the task's environment is not evicted.
-    environment_lock: str = ""
+    # The supervisor locks these files, so that the task's environment is not evicted.
+    environment_locks: List[str] = field(default_factory=list)
+    # The folder of the built projects, which are copied into `work_dir`.
+    projects: str = ""
     # If this is set, `command` runs the container engine, which switches to the account itself.
     container: Optional[Container] = None
     first_step: int = 0

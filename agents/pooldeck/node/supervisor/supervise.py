@@ -17,7 +17,7 @@ from typing import IO, Callable
 
 from pooldeck.delivery.outbox import OUTBOX_VARIABLE, task_outbox
 from pooldeck.monitoring import outcome, processes, sampler
-from pooldeck.node.supervisor import accounts, containers, gpu_check, task_cgroup
+from pooldeck.node.supervisor import accounts, containers, entrance, gpu_check, local_projects, task_cgroup
 from pooldeck.node.supervisor.collector import Collector
 from pooldeck.node.supervisor.deadlines import Deadlines
 from pooldeck.node.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
@@ -29,6 +29,7 @@ from pooldeck.node.supervisor.task_output import TaskOutput, masker_for
 from pooldeck.node.supervisor.terminator import Terminator
 from pooldeck.protocol.batch import Ended, Started
 from pooldeck.protocol.jobs import NO_GPU_FACT
+from pooldeck.protocol.messages import ATTEMPT_VARIABLE
 
 # How long the processes that a finished task left behind get between SIGTERM and SIGKILL.
 LEFTOVER_SECONDS = 3.0
@@ -92,15 +93,18 @@ class Supervisor:
         if self._deadlines.passed(0):
             return Ended("lease_expired")
         work_dir = accounts.first_open_folder(launch.start_in, launch.account) or launch.work_dir
-        if launch.environment_lock:
-            _lock_shared(launch.environment_lock)
-        enter = functools.partial(_enter, launch, self._cgroup, work_dir)
-        if refusal := self._confine() or self._check_gpus(enter):
+        for path in launch.environment_locks:
+            _lock_shared(path)
+        enter = functools.partial(_enter, launch, work_dir)
+        if refusal := self._add_projects() or self._confine() or self._check_gpus(enter):
             return refusal
+        env = {**launch.env, "PWD": work_dir, OUTBOX_VARIABLE: str(self._collector.folder)}
+        env.update(entrance.tracing_variables(launch))
+        listener = entrance.listen(env[ATTEMPT_VARIABLE]) if ATTEMPT_VARIABLE in env else None
         try:
             launcher = subprocess.Popen(
                 launch.command,
-                env={**launch.env, "PWD": work_dir, OUTBOX_VARIABLE: str(self._collector.folder)},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -121,11 +125,27 @@ class Supervisor:
         gpu_sources = sampler.gpu_sources(lambda: launch.gpus) if launch.gpus else []
         sampler.start([sampler.process_readings(tree), *gpu_sources], self._on_sample)
 
+        if listener:
+            admit = functools.partial(entrance.admit, listener, dataclasses.replace(launch, env=env), work_dir, tree)
+            self._selector.register(listener, selectors.EVENT_READ, admit)
         self._follow(launcher.pid, tree)
+        if listener:
+            self._selector.unregister(listener)
+            listener.close()
         if launch.container:
             containers.remove(launch.container, launch.env)
         self._drain()
         return self._describe_exit()
+
+    def _add_projects(self) -> Ended | None:
+        launch = self._launch
+        try:
+            if launch.projects:
+                with accounts.acting_as(launch.account):
+                    local_projects.copy_into(launch.work_dir, launch.projects)
+        except OSError as error:
+            return Ended("start_failed", message=f"Its built project could not be copied ({error}). Submit it again.")
+        return None
 
     def _confine(self) -> Ended | None:
         if self._cgroup:
@@ -273,15 +293,8 @@ def _lock_shared(path: str) -> None:
         fcntl.flock(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
-def _enter(launch: Launch, cgroup: TaskCgroup | None, work_dir: str) -> None:
-    """Set up the task's process. It switches account before it changes folder, so that root's rights are not used."""
-    if cgroup:
-        cgroup.join()
-    processes.raise_oom_score(launch.oom_score)
-    if launch.container is None:
-        if launch.account:
-            accounts.become(launch.account)
-        os.chdir(work_dir)
+def _enter(launch: Launch, work_dir: str) -> None:
+    entrance.join_task(launch, work_dir)
     if launch.has_lease:
         # If the supervisor died, nothing would enforce the task's lease.
         processes.end_with_parent()

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from django.db.models import F, Q
 
-from pooldeck.protocol.messages import Assignment, Gang
-from pooldeck.protocol.secret_names import SECRETS_VARIABLE
+from pooldeck.protocol.entries import NOTEBOOK_TOKEN_VARIABLE
+from pooldeck.protocol.jobs import RESUMES_VARIABLE
+from pooldeck.protocol.messages import Assignment, Gang, Needs
+from pooldeck.protocol.secret_names import SECRETS_VARIABLE, is_secret_variable
 from pooldeck.protocol.tracking import RUN_TAKEN_VARIABLE
 from pooldeck_server.compute.agents import preparation
 from pooldeck_server.team.secrets import selectors as secret_selectors
@@ -29,7 +32,10 @@ def first_step_of(attempt: Attempt) -> int:
     if attempt.run.kind == Run.Kind.METAFLOW:
         return 0
     earlier = Q(attempt__task__job=attempt.task.job_id, attempt__number__lt=attempt.number)
-    return first_steps.after(attempt.run_id, earlier)
+    step = first_steps.after(attempt.run_id, earlier)
+    if not step and _job_of(attempt).resumes and (first := attempt.run.rerun_of_id):
+        return first_steps.after(first, Q(attempt__run=first))
+    return step
 
 
 def of(attempt_ids: Iterable[int]) -> list[Assignment]:
@@ -58,7 +64,12 @@ def _earlier_account(attempt: Attempt) -> str:
 def _assignment(attempt: Attempt, stored_seq: int, secrets_of: Callable[[int], dict[str, str]]) -> Assignment:
     run, task, job = attempt.run, attempt.task, _job_of(attempt)
     has_started = attempt.state != AttemptState.ASSIGNED
-    secrets = {} if has_started else secrets_of(run.project_id)
+    hidden = {name: value for name, value in job.variables.items() if is_secret_variable(name, value)}
+    own = {name: value for name, value in job.variables.items() if name not in hidden}
+    hidden |= {NOTEBOOK_TOKEN_VARIABLE: task_tokens.for_notebook(run)} if run.kind == Run.Kind.NOTEBOOK else {}
+    # What a job sets for itself replaces a project's secret of that name.
+    shared = {} if has_started else {name: one for name, one in secrets_of(run.project_id).items() if name not in own}
+    secrets = {} if has_started else shared | hidden
     env = {
         "POOLDECK_TOKEN": task_tokens.issue(attempt),
         "POOLDECK_PROJECT": run.project.name,
@@ -69,12 +80,16 @@ def _assignment(attempt: Attempt, stored_seq: int, secrets_of: Callable[[int], d
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_seconds),
         **({SECRETS_VARIABLE: " ".join(secrets)} if secrets else {}),
     }
-    first_step = 0
-    if attempt.number > 1 and not has_started:
-        first_step = first_step_of(attempt)
-        if run.kind != Run.Kind.METAFLOW and run.children.filter(kind=Run.Kind.SCRIPT).exists():
-            env[RUN_TAKEN_VARIABLE] = "1"
+    if job.resumes and run.rerun_of and not run.rerun_of.deleted_at:
+        env[RESUMES_VARIABLE] = str(run.rerun_of.uuid)
+    first_step = first_step_of(attempt) if (attempt.number > 1 or job.resumes) and not has_started else 0
+    is_retry = attempt.number > 1 and not has_started and run.kind != Run.Kind.METAFLOW
+    if is_retry and run.children.filter(kind=Run.Kind.SCRIPT).exists():
+        env[RUN_TAKEN_VARIABLE] = "1"
     gang, needs = None, preparation.needs_of(job, run)
+    if own:
+        # An environment's variables take this way too, which keeps them out of a container engine's own process.
+        needs = replace(needs or Needs(), variables=(needs.variables if needs else {}) | own)
     if job.output_path or job.nodes > 1:
         place = (task.rank, job.nodes, attempt.number, job.master_address, job.master_port)
         # An engine starts its containers one by one.

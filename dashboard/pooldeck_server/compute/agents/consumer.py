@@ -14,6 +14,7 @@ from django.utils import timezone
 from pooldeck.protocol import health, messages
 from pooldeck.protocol.records import Malformed
 from pooldeck_server.compute.agents import assignment_feed, batches, handlers, liveness
+from pooldeck_server.compute.entry.actions import node_topic
 from pooldeck_server.core import writer
 from pooldeck_server.core.errors import Refused
 from pooldeck_server.core.sockets.answers import Answers
@@ -65,6 +66,7 @@ class AgentConsumer(Consumer):
         self._unanswered, self._unanswered_statuses = Answers(UNANSWERED_MESSAGES), Answers(UNANSWERED_MESSAGES)
         self._greeted = asyncio.Event()
         await self.accept()
+        self.listen(node_topic(node.pk), self._pass_on)
         for work in (
             self._answer(self._unanswered),
             self._answer(self._unanswered_statuses),
@@ -86,6 +88,11 @@ class AgentConsumer(Consumer):
     async def disconnect(self, code: int) -> None:
         if self.link:
             writer.submit(partial(handlers.handle_disconnect, self.link), self.link.writer_key)
+
+    def _pass_on(self, message: str) -> None:
+        """Send a request for an entry. The topic's message is one that the agent reads as it is."""
+        self._tasks = [task for task in self._tasks if not task.done()]
+        self.in_background(self.send(message))
 
     async def _submit(self, work: Callable[[], Any], key: Hashable) -> None:
         await self._unanswered.put(writer.submit(work, key))

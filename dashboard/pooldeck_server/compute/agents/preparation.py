@@ -4,7 +4,7 @@ from datetime import datetime
 from uuid import UUID
 
 from pooldeck.environments.credentials import scrub
-from pooldeck.protocol.environments import BUILD_LOG_CHARS, BuildReport, Probe
+from pooldeck.protocol.environments import BUILD_LOG_CHARS, PYPROJECT, BuildReport, Probe
 from pooldeck.protocol.messages import Needs
 from pooldeck_server.core import live, locks
 from pooldeck_server.core.errors import Refused
@@ -13,15 +13,19 @@ from pooldeck_server.tracking.runs import gangs
 from pooldeck_server.tracking.runs.models import Attempt, AttemptState, Job, Run
 
 KEPT_BUILDS = 200
+NOTEBOOK_PACKAGE = "jupyterlab"
 _FACT_CHARS = 2000
 
 
 def needs_of(job: Job, run: Run) -> Needs | None:
     if run.kind == Run.Kind.BENCHMARK:
         return Needs(any_torch=True)
+    helpers = [NOTEBOOK_PACKAGE] if run.kind == Run.Kind.NOTEBOOK else []
     if job.lock is None:
-        return None
+        return Needs(helpers=helpers) if helpers else None
     lock, role = job.lock, job.image_role
+    # Metaflow imports this, and a project's own lock may lack it.
+    helpers += ["requests"] * (run.kind == Run.Kind.METAFLOW and lock.environment.kind == PYPROJECT)
     return Needs(
         lock_key="" if lock.is_image or role == ImageRole.BAKED else lock.key,
         import_paths=lock.import_paths,
@@ -30,6 +34,8 @@ def needs_of(job: Job, run: Run) -> Needs | None:
         image="" if role == ImageRole.IGNORED else job.image,
         base_image=job.base_image,
         lock=lock.pk,
+        projects_digest=lock.projects_digest,
+        helpers=helpers,
     )
 
 

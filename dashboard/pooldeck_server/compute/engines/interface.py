@@ -18,7 +18,9 @@ from pooldeck_server.fleet.pools.engine_reports import EngineEvent, Shape
 from pooldeck_server.fleet.pools.models import Pool
 
 # An engine orders its own queue, so it has no cycle mode and no priorities.
-DEFAULT_SUPPORT = Support(modes=(INTERRUPTIBLE, DEDICATED), priorities=False, gpu_types=False, baking=False)
+DEFAULT_SUPPORT = Support(
+    modes=(INTERRUPTIBLE, DEDICATED), priorities=False, gpu_types=False, baking=False, entry=False
+)
 # These end reasons mean that the engine took the machine back.
 EVICTED, SPOT_INTERRUPTED = "evicted", "spot_interrupted"
 CAUSE_CHARS = 600

@@ -39,7 +39,7 @@ from pooldeck_server.fleet.pools.actions import record_event
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.tracking.runs import actions, task_tokens
 from pooldeck_server.tracking.runs.models import Attempt, Job, Run, Task
-from pooldeck_server.tracking.runs.selectors import queued_jobs
+from pooldeck_server.tracking.runs.selectors import queue_of
 
 # More pending jobs would only slow the engine, and each poll of it.
 MAX_PENDING = 500
@@ -204,7 +204,7 @@ class _Gate:
 
     def waiting_jobs(self, reasons: dict[str, list[int]]) -> Iterator[Job]:
         """Yield the unsubmitted jobs in order. Once the engine has enough, add the rest to `reasons` unread."""
-        waiting = queued_jobs().filter(pool=self.pool, engine_reference="")
+        waiting = queue_of(self.pool.pk, self._now).filter(engine_reference="")
         whole = Job.objects.select_related("run__owner", "lock__environment").defer("run__params", "run__notes")
         for rows in batched(list(waiting.values_list("pk", "engine_job", "waiting_reason")), 100):
             if self._pending >= MAX_PENDING:
@@ -281,7 +281,8 @@ def submission_of(pool: Pool, job: Job) -> Submission:
         gpu_models=_only_models(pool, job),
         grace_seconds=pool.grace_seconds,
         is_interruptible=job.mode == INTERRUPTIBLE,
-        time_limit_seconds=job.time_seconds,
+        # A pool's own default time stands, if it has one.
+        time_limit_seconds=job.time_seconds if not job.time_seconds and settings.get("time") else job.allowed_seconds,
         **job.placement,
     )
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from uuid import UUID, uuid4
 
@@ -12,11 +12,13 @@ from django.db.models import Q
 from pooldeck.cli.experiment_files.commands import launcher_mismatch
 from pooldeck.protocol import limits, tracking
 from pooldeck.protocol.environments import clean_image
-from pooldeck.protocol.jobs import DEDICATED, PLACEMENT
+from pooldeck.protocol.jobs import ARRAY_INDEX_VARIABLE, DEDICATED, MAX_TIME_SECONDS, PLACEMENT
 from pooldeck.protocol.masking import Masker
+from pooldeck.protocol.units import format_rough
 from pooldeck_server.compute.jobs import fitting, sizing
 from pooldeck_server.compute.scheduling import capacity, quotas
 from pooldeck_server.compute.scheduling.policy.model import Need
+from pooldeck_server.core.database import filter_in
 from pooldeck_server.core.errors import Conflict, Forbidden, NotFound, Refused
 from pooldeck_server.fleet.environments import compatibility
 from pooldeck_server.fleet.environments import selectors as environments
@@ -27,13 +29,13 @@ from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role
 from pooldeck_server.team.accounts.selectors import project_named
-from pooldeck_server.tracking.runs import actions, queueing
+from pooldeck_server.tracking.runs import actions, queueing, selectors
 from pooldeck_server.tracking.runs.models import Job, Run
 from pooldeck_server.tracking.storage import selectors as storage
 
 FOLDER_NAME_CHARS = 60
 # These request fields are not stored with the run, since a rerun gets them elsewhere.
-_NOT_SETTINGS = ("command", "id", "flow", "project", "pool", "code_sha256", "git")
+_NOT_SETTINGS = ("command", "id", "flow", "project", "pool", "code_sha256", "git", "after", "max_running", "resumes")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,15 @@ class CommandRequest:
     # If this is set, the job bakes its lock into `image`, starting from this image.
     base_image: str = ""
     allow_incompatible: bool = False
+    variables: Mapping[str, str] = field(default_factory=dict)
+    tags: Sequence[str] = ()
+    array_index: int | None = None
+    # These are the numbers or ids of the runs that must complete first.
+    after: Sequence[str] = ()
+    max_running: int | None = None
+    # The new job continues in this one's output folder.
+    resumes: Job | None = None
+    is_notebook: bool = False
 
     @property
     def placement(self) -> dict[str, str]:
@@ -155,12 +166,23 @@ def software_of(
 def submit_command(caller: Caller, request: CommandRequest, rerun_of: Run | None = None) -> Run:
     project = project_to_run_in(caller, request.project)
     new = new_run(admit_command(caller, project, request), request)
-    return queueing.queue_run(caller, origin_of(project, request, rerun_of), new)
+    return queueing.queue_run(caller, origin_of(caller, project, request, rerun_of), new)
 
 
-def origin_of(project: Project, request: CommandRequest, rerun_of: Run | None = None) -> queueing.Origin:
+def origin_of(
+    caller: Caller, project: Project, request: CommandRequest, rerun_of: Run | None = None
+) -> queueing.Origin:
     code = storage.code(project, request.code_sha256) if request.code_sha256 else None
-    return queueing.Origin(project, code, request.git, rerun_of)
+    after = _numbers_of(caller, request.after)
+    return queueing.Origin(project, code, request.git, rerun_of, after, request.max_running, request.id or uuid4())
+
+
+def _numbers_of(caller: Caller, references: Sequence[str]) -> list[int]:
+    """Find the runs that a job is to follow. One that has failed already is no error: it cancels the job."""
+    numbers = [int(one) for one in references if one.isascii() and one.isdecimal() and len(one) < 16]
+    visible = set(filter_in(Run.objects.filter(caller.sees("project_id")).values_list("pk", flat=True), "pk", numbers))
+    known = set(map(str, visible))
+    return sorted(visible | {selectors.bare_run(caller, one).pk for one in references if one not in known})
 
 
 def admit_command(caller: Caller, project: Project, request: CommandRequest) -> Admitted:
@@ -183,14 +205,19 @@ def new_run(admitted: Admitted, request: CommandRequest) -> queueing.NewRun:
     run_id, flow = request.id or uuid4(), request.flow or flow_name(request.command)
     job = _job(request, admitted, f"{request.output_path or _default_output_path(pool, flow)}/{run_id}")
     admitted.software.assign(job)
+    if earlier := request.resumes:
+        job.resumes, job.has_output, job.last_nodes = True, earlier.has_output, earlier.last_nodes
+        job.output_path, job.output_folder = earlier.output_path, earlier.output_folder
     mismatch = job.is_sized and launcher_mismatch(" ".join(request.command), need.nodes, need.gpus or None)
     return queueing.NewRun(
         pool,
         flow,
-        Run.Kind.EXPERIMENT if request.start_in else Run.Kind.COMMAND,
+        Run.Kind.NOTEBOOK if request.is_notebook else Run.Kind.EXPERIMENT if request.start_in else Run.Kind.COMMAND,
         [queueing.NewJob("main", request.command, job)],
         id=run_id,
-        command=request.command,
+        command=[] if request.is_notebook else request.command,
+        params={} if request.array_index is None else {"array_index": request.array_index},
+        tags=request.tags,
         request={name: value for name, value in vars(request).items() if name not in _NOT_SETTINGS},
         warnings=[*request.warnings, *admitted.warnings, *([mismatch] if mismatch else [])],
     )
@@ -203,6 +230,9 @@ def admit(
     need, warnings = fitting.fit(pool, request.requested, software, override)
     if lack := _why_unsupported(pool, request, need, software):
         raise Conflict(lack, "unsupported")
+    if pool.max_time_seconds and (request.time_seconds or 0) > pool.max_time_seconds:
+        most = format_rough(pool.max_time_seconds)
+        raise Conflict(f"Pool {pool.name} lets a job run for at most {most}. Ask for less time.", "never_fits")
     if limit := quotas.broken_limit(pool, project, request.mode, need.total_gpus):
         advice = f"Ask for less, or {limit.way_out}."
         raise Conflict(f"{limit.rule}, and this asks for {need.total_gpus}. {advice}", "never_fits")
@@ -212,6 +242,8 @@ def admit(
 def _why_unsupported(pool: Pool, request: CommandRequest, need: Need, software: compatibility.Software) -> str:
     if unknown := [name for name in request.placement if name not in pool.support.placement]:
         return f"Pool {pool.name} ({pool.kind.label}) lets no job choose its {unknown[0]}. Leave out --{unknown[0]}."
+    if request.is_notebook and not pool.support.entry:
+        return pool.why_closed
     if not pool.is_engine:
         return ""
     if software.image and not pool.support.images:
@@ -247,6 +279,10 @@ def _job(request: CommandRequest, admitted: Admitted, output_path: str) -> Job:
         output_folder=home.rstrip("/") + output_path[1:] if home and output_path.startswith("~/") else output_path,
         needs_output=bool(request.output_path or request.start_in or admitted.pool.kind.has_shared_home),
         start_in=request.start_in,
+        variables={
+            **request.variables,
+            **({} if request.array_index is None else {ARRAY_INDEX_VARIABLE: str(request.array_index)}),
+        },
     )
 
 
@@ -288,6 +324,7 @@ def suitability(
             need
             and not quotas.broken_limit(pool, project, request.mode, need.total_gpus)
             and not _why_unsupported(pool, request, need, software)
+            and (request.time_seconds or 0) <= (pool.max_time_seconds or MAX_TIME_SECONDS)
         ),
         bool(need),
         bool(size),

@@ -16,6 +16,7 @@ from pooldeck_server.tracking.runs.models import Run
 
 # Each different set of resources is checked against the pools, which takes a moment.
 MAX_VARIANTS = 100
+_NOT_RESOURCES = ("command", "flow", "variables", "tags", "array_index")
 
 
 def submit(caller: Caller, shared: CommandRequest, jobs: Sequence[Mapping[str, Any]]) -> list[tuple[Run, list[str]]]:
@@ -32,7 +33,7 @@ def submit(caller: Caller, shared: CommandRequest, jobs: Sequence[Mapping[str, A
         identity = json.dumps(own, sort_keys=True)
         repeats[identity] += 1
         request = dataclasses.replace(shared, **own, id=uuid5(request_id, f"{repeats[identity]} {identity}"))
-        variant = frozenset(item for item in own.items() if item[0] not in ("command", "flow"))
+        variant = frozenset(item for item in own.items() if item[0] not in _NOT_RESOURCES)
         if variant not in variants:
             if len(variants) == MAX_VARIANTS:
                 raise Refused(f"The jobs of one request may have up to {MAX_VARIANTS} different sets of options.")
@@ -41,5 +42,5 @@ def submit(caller: Caller, shared: CommandRequest, jobs: Sequence[Mapping[str, A
             except Refused as refusal:
                 raise type(refusal)(f"Job {number}: {refusal}", refusal.code) if variant else refusal from None
         news.append(admission.new_run(variants[variant], request))
-    runs = queueing.queue_runs(caller, admission.origin_of(project, shared), news)
+    runs = queueing.queue_runs(caller, admission.origin_of(caller, project, shared), news)
     return [(run, list(new.warnings)) for run, new in zip(runs, news, strict=True)]

@@ -8,6 +8,7 @@ from rest_framework import serializers
 from pooldeck.benchmark import DEFAULT_DIM, DTYPES, MAX_DIM, MAX_SECONDS, MIN_DIM
 from pooldeck.protocol import environments as formats
 from pooldeck.protocol import jobs, limits
+from pooldeck.protocol.names import one_line
 from pooldeck.protocol.tracking import Git
 from pooldeck_server.compute.jobs.benchmark import DEVICES
 from pooldeck_server.core.api.base import FiniteField, Input, choice_errors
@@ -90,6 +91,7 @@ class NewRun(Input):
 class Rerun(Input):
     id = serializers.UUIDField(required=False, help_text="The new run's id. Makes the request safe to repeat.")
     pool = serializers.CharField(required=False, max_length=250, help_text="Default: the original run's pool.")
+    resume = serializers.BooleanField(required=False, help_text="Use the original's output folder and checkpoints.")
 
 
 class GitState(Input):
@@ -167,6 +169,26 @@ class NewJob(NewGang):
         required=False, help_text="Run even if its torch, or CUDA, cannot use the GPUs."
     )
 
+    variables = serializers.DictField(
+        child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
+    )
+    tags = serializers.ListField(child=LineField(max_length=limits.TAG_CHARS), required=False, max_length=limits.TAGS)
+    array_index = serializers.IntegerField(
+        required=False, min_value=0, max_value=limits.INTEGER, help_text=f"The value of {jobs.ARRAY_INDEX_VARIABLE}."
+    )
+    after = serializers.ListField(
+        child=serializers.CharField(max_length=40),
+        required=False,
+        max_length=jobs.MAX_AFTER,
+        help_text="The numbers or ids of runs that must complete first. If one does not, the job is cancelled.",
+    )
+
+    def validate_variables(self, variables: dict[str, str]) -> dict[str, str]:
+        return jobs.checked_variables(variables)
+
+    def validate_tags(self, tags: list[str]) -> list[str]:
+        return list(dict.fromkeys(map(one_line, tags)))
+
     def validate_command(self, command: list[str]) -> list[str]:
         if not command[0].strip():
             raise serializers.ValidationError("Its first word must name a program.")
@@ -181,7 +203,7 @@ class NewJob(NewGang):
 class OwnFields(NewJob):
     """What one job of many may have for itself."""
 
-    id = project = code_sha256 = git = None  # type: ignore[assignment]
+    id = project = code_sha256 = git = after = None  # type: ignore[assignment]
 
 
 class JobListField(serializers.ListField):
@@ -203,6 +225,9 @@ class NewJobs(NewJob):
     """Many jobs. The fields beside `jobs` hold for each job that does not have its own."""
 
     command = None  # type: ignore[assignment]
+    max_running = serializers.IntegerField(
+        required=False, min_value=1, max_value=limits.INTEGER, help_text="At most this many of them run at once."
+    )
     jobs = JobListField(help_text=f"Up to {jobs.MAX_BULK_JOBS:,}. Each becomes a run.")
 
 

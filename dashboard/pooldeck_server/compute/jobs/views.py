@@ -30,8 +30,9 @@ def priority(request: HttpRequest, run: str) -> HttpResponse:
 def run_again(request: HttpRequest, run: str) -> HttpResponse:
     caller = caller_of(request)
     earlier = selectors.run(caller, run)
-    new = rerun(caller, earlier)
-    messages.success(request, f"Queued again, with the code and settings of run {earlier.pk}.")
+    new = rerun(caller, earlier, resume="resume" in request.POST)
+    kept = "code, settings and checkpoints" if "resume" in request.POST else "code and settings"
+    messages.success(request, f"Queued again, with the {kept} of run {earlier.pk}.")
     return redirect("run", new.pk)
 
 

@@ -83,6 +83,7 @@ def _cached(row: Any) -> CachedJob:
         started_at=row.started_at.timestamp() if row.started_at and row.stage == Job.Stage.PLACED else None,
         is_stopping=is_stopping,
         attempt_number=row.attempt_number,
+        owner=row.run__owner_id,
     )
     software = (bool(row.gpus), *(getattr(row, name) for name in _SOFTWARE)) if row.lock_id else ()
     delay, reason = (row.not_before, row.delay_reason), row.waiting_reason if is_queued else None

@@ -26,6 +26,8 @@ def broken_limit(pool: Pool, project: Project, mode: str, gpus: int) -> BrokenLi
         if not gpu_limit.never_allows(gpus):
             continue
         most = counted(gpu_limit.gpus, "GPU")
+        if gpu_limit.is_of_user:
+            return BrokenLimit(f"Pool {pool.name} gives each user at most {most}", "have an admin raise the cap")
         if gpu_limit.is_quota:
             rule = f"Project {project.name} has a quota of {most} in pool {pool.name}"
             return BrokenLimit(rule, "have an admin raise the quota")
@@ -42,7 +44,7 @@ class QuotaUsage:
     def take(self, job: Job) -> str:
         """Count a job's GPUs as used, or return why it must wait. Call this in the order of the queue."""
         gpus = job.total_gpus
-        gpu_limits = self._gpu_limits.of(job.run.project_id, job.mode, gpus)
+        gpu_limits = self._gpu_limits.of(job.run.project_id, job.mode, gpus, job.run.owner_id)
         if gpu_limits and not self._is_loaded:
             self._load()
         for gpu_limit in gpu_limits:
@@ -53,25 +55,29 @@ class QuotaUsage:
             if not gpu_limit.allows_now(gpus, is_lasting=True):
                 gpu_limit.reserve_for(gpus)
                 return reasons.over_limit(gpus, gpu_limit)
-        self._use(job.run.project_id, job.mode, gpus)
+        self._use(job.run.project_id, job.mode, job.run.owner_id, gpus)
         return ""
 
     def _load(self) -> None:
         """A job uses its GPUs from when an engine gets it, or for as long as its attempts hold nodes."""
         if self._pool.is_engine:
-            submitted = self._pool.jobs.exclude(engine_job=None).values_list("run__project", "mode")
+            submitted = self._pool.jobs.exclude(engine_job=None).values_list("run__project", "mode", "run__owner")
             totals = list(submitted.annotate(total=Sum(F("gpus") * F("nodes"))))
         else:
-            holding = reserving_attempts().filter(node__pool=self._pool).values_list("run__project", "task__job__mode")
+            holding = (
+                reserving_attempts()
+                .filter(node__pool=self._pool)
+                .values_list("run__project", "task__job__mode", "run__owner")
+            )
             totals = list(holding.annotate(total=Sum("task__job__gpus", default=0)))
-        for project, mode, gpus in totals:
-            self._use(project, mode, gpus)
+        for project, mode, owner, gpus in totals:
+            self._use(project, mode, owner, gpus)
         self._is_loaded = True
 
-    def _use(self, project: int, mode: str, gpus: int) -> None:
-        for gpu_limit in self._gpu_limits.of(project, mode, gpus):
+    def _use(self, project: int, mode: str, owner: int, gpus: int) -> None:
+        for gpu_limit in self._gpu_limits.of(project, mode, gpus, owner):
             gpu_limit.use(gpus, NOW, LASTING)
 
 
 def _gpu_limits(pool: Pool) -> GpuLimits:
-    return GpuLimits({quota.project_id: quota.gpus for quota in pool.quotas.all()}, pool.dedicated_gpus)
+    return GpuLimits({quota.project_id: quota.gpus for quota in pool.quotas.all()}, pool.dedicated_gpus, pool.user_gpus)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -25,6 +26,7 @@ from pooldeck_server.fleet.environments import compatibility
 from pooldeck_server.fleet.environments.models import Lock
 from pooldeck_server.fleet.pools.models import Gpu, Node, Pool
 from pooldeck_server.team.accounts.models import User
+from pooldeck_server.tracking.runs import fair_share
 from pooldeck_server.tracking.runs.models import Attempt
 from pooldeck_server.tracking.runs.selectors import reserving_attempts
 
@@ -36,7 +38,8 @@ _NODE = ("pk", "name", "shape_id", "cpus", "memory_bytes", "connection", "silent
 
 def rules_of(pool: Pool) -> Rules:
     quotas = dict(pool.quotas.values_list("project_id", "gpus"))
-    return Rules(pool.period_seconds, pool.cycle_seconds, pool.cycle_share_percent / 100, pool.dedicated_gpus, quotas)
+    share = pool.cycle_share_percent / 100
+    return Rules(pool.period_seconds, pool.cycle_seconds, share, pool.dedicated_gpus, quotas, pool.user_gpus)
 
 
 def take(pool: Pool, now: datetime, cache: JobCache | None = None) -> Snapshot:
@@ -45,6 +48,8 @@ def take(pool: Pool, now: datetime, cache: JobCache | None = None) -> Snapshot:
     cache.refresh()
     current = Node.objects.filter(pool=pool, removed_at=None)
     rules, nodes = rules_of(pool), {node.pk: node for node in current.values_list(*_NODE, named=True)}
+    if len({job.owner_id for job in cache.jobs.values()}) > 1:
+        rules = replace(rules, delays=fair_share.delays(pool.pk, now))
     placements, placed_at, booked = _placements(pool, nodes)
     releasing = _releasing_gpus(pool, booked, now)
     cards, leftovers = defaultdict(list), []

@@ -19,7 +19,7 @@ from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.team.accounts.caller import Caller, caller_of
 from pooldeck_server.team.accounts.selectors import projects
 from pooldeck_server.tracking.runs.models import Job, State, Task
-from pooldeck_server.tracking.runs.selectors import may_change, queued_jobs
+from pooldeck_server.tracking.runs.selectors import may_change, queue_of
 
 RANGES = {"10m": 600, "2h": 7200, "12h": 12 * 3600, "2d": 2 * 86400}
 # The first page size is for a single pool, and the second for each of several.
@@ -84,7 +84,7 @@ def _queue_of(request: HttpRequest, pool: Pool, own_projects: set[int], seconds:
     rows, node_count = (ROWS, NODES) if pool_count == 1 else (FEW_ROWS, FEW_NODES)
     placed = pool.jobs.filter(stage__in=[Job.Stage.PLACED, Job.Stage.STOPPING]).select_related("run__flow")
     placed = placed.order_by(Case(When(mode=CYCLE, then=0), When(mode=INTERRUPTIBLE, then=1), default=2), "pk")
-    waiting = Paginator(queued_jobs().filter(pool=pool), rows).get_page(request.GET.get("page"))
+    waiting = Paginator(queue_of(pool.pk, timezone.now()), rows).get_page(request.GET.get("page"))
     running = Paginator(placed, rows).get_page(request.GET.get("running"))
     nodes = Paginator(selectors.nodes_with_gpus().filter(pool=pool), node_count).get_page(request.GET.get("nodes"))
 

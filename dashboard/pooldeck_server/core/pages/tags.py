@@ -72,6 +72,12 @@ def ending(path: str, chars: int) -> str:
 
 
 @register.filter
+def short_path(path: str) -> str:
+    """Leave out the folder of a library's installation, or of a task's code."""
+    return re.split(r"-packages/|/lib/python3[\d.]*/|/work/(?:[0-9a-f-]{36}/)?", path)[-1]
+
+
+@register.filter
 def skew(seconds: float) -> str:
     return f"{units.format_duration(abs(seconds))} {'ahead of' if seconds > 0 else 'behind'} the server's"
 

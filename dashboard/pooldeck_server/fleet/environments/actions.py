@@ -13,7 +13,7 @@ from pooldeck.environments import credentials, targets, torch_detection
 from pooldeck.protocol import environments as formats
 from pooldeck.protocol import limits
 from pooldeck_server.core import live
-from pooldeck_server.core.errors import Refused
+from pooldeck_server.core.errors import Conflict, Refused
 from pooldeck_server.core.locks import hold_named
 from pooldeck_server.fleet.environments.models import Environment, Lock, LockContent
 from pooldeck_server.team.accounts.caller import Caller
@@ -37,6 +37,7 @@ def store_lock(caller: Caller, project: Project, declared: formats.Declaration, 
         "dialect": declared.dialect[:16],
         "has_own_python": lock.has_own_python,
         "import_paths": lock.import_paths,
+        "projects_digest": lock.projects_digest,
         "variables": lock.variables,
         "made_by": caller.user,
     }
@@ -60,6 +61,24 @@ def _environment(project: Project, declared: formats.Declaration, lock: formats.
     return named.get_or_create(project=project, name=declared.name, kind=declared.kind, origin=declared.origin)[0]
 
 
+@transaction.atomic
+def delete_environment(caller: Caller, environment: Environment) -> None:
+    """Delete an environment that no run has used, with its locks and the logs of its builds."""
+    caller.require_role(environment.project, Role.MEMBER)
+    hold_named(f"environments of {environment.project_id}")
+    own = Lock.objects.filter(environment=environment)
+    # A job that is being queued waits for this lock, and then finds its lock gone.
+    list(own.select_for_update().values_list("pk"))
+    if own.filter(runs__isnull=False).exists() or own.filter(jobs__isnull=False).exists():
+        raise Conflict(
+            f"Runs have used {environment.name}, and need it to be run again. Delete those runs first.", "in_use"
+        )
+    if own.exclude(made_by=caller.user).exists():
+        caller.require_role(environment.project, Role.ADMIN)
+    environment.delete()
+    live.changed(live.ENVIRONMENTS)
+
+
 def image_lock(caller: Caller, project: Project, image: str) -> Lock:
     """Get or create a lock for an image, so that it has a page, builds and verdicts like any other environment."""
     known = Lock.objects.filter(environment__project=project, environment__kind=formats.IMAGE, environment__name=image)
@@ -78,7 +97,7 @@ def _check(declared: formats.Declaration, lock: formats.Lock) -> None:
         raise Refused("That lock is from a newer Pooldeck. Upgrade the server, or lock with the server's version.")
     if max(len(lock.packages), len(declared.pypi) + len(declared.conda)) > formats.PACKAGES:
         raise Refused(f"An environment has up to {formats.PACKAGES:,} packages. Name fewer.")
-    words = [lock.python, *vars(lock.target).values(), *lock.import_paths]
+    words = [lock.python, *vars(lock.target).values(), *lock.import_paths, *lock.projects, lock.project_version]
     words += [text for one in lock.packages for text in (one.name, one.version, one.source, one.url, one.build)]
     is_sound = (
         declared.kind in formats.KINDS
@@ -94,7 +113,7 @@ def _check(declared: formats.Declaration, lock: formats.Lock) -> None:
         and all(len(json.dumps(one.details)) <= limits.FACTS_BYTES and _is_flat(one.details) for one in lock.packages)
         and max(map(len, words)) <= _WORD_CHARS
         and all(name.isidentifier() for name in lock.variables)
-        and len(json.dumps([lock.variables, lock.import_paths])) <= _SETTINGS_BYTES
+        and len(json.dumps([lock.variables, lock.import_paths, lock.projects, lock.build_settings])) <= _SETTINGS_BYTES
     )
     if not is_sound:
         raise Refused("That is no lock, or a name in it is too long. Make it with `pooldeck env lock`.")

@@ -45,9 +45,15 @@ class EnvironmentViewSet(mixins.ListModelMixin, CallerViewSet):
     queryset = Environment.objects.none()
     serializer_class = serializers.EnvironmentSerializer
     filterset_class = EnvironmentFilter
+    lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Environment]:
         return selectors.environments(self.caller)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Delete an environment that no run has used."""
+        actions.delete_environment(self.caller, selectors.environment(self.caller, pk))
+        return Response(status=204)
 
 
 class LockViewSet(mixins.ListModelMixin, CallerViewSet):

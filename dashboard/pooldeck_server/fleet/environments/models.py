@@ -48,6 +48,7 @@ class Lock(models.Model):
     dialect = fields.CharField(max_length=16, blank=True)
     has_own_python = models.BooleanField()
     import_paths = fields.JSONField(default=list)
+    projects_digest = fields.CharField(max_length=20, blank=True, default="")
     variables = fields.VerbatimJSONField(default=dict)
     baked_images = fields.JSONField(default=list)
     made_by = models.ForeignKey(User, models.PROTECT, related_name="+")

@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
 
 from pooldeck.protocol.environments import Package
 from pooldeck_server.core.errors import or_not_found
@@ -17,7 +17,13 @@ class Change(NamedTuple):
 
 def environments(caller: Caller) -> QuerySet[Environment]:
     visible = Environment.objects.filter(caller.sees("project_id")).select_related("project")
+    used = Lock.objects.filter(Q(runs__isnull=False) | Q(jobs__isnull=False), environment=OuterRef("pk"))
+    visible = visible.annotate(is_used=Exists(used))
     return visible.annotate(lock_count=Count("locks"), locked_at=Max("locks__locked_at")).order_by("-locked_at", "-pk")
+
+
+def environment(caller: Caller, number: int | str) -> Environment:
+    return or_not_found(environments(caller).filter(pk=number).first(), f"Your projects have no environment {number}.")
 
 
 def locks(caller: Caller) -> QuerySet[Lock]:

@@ -19,10 +19,11 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     kind = serializers.CharField(help_text=", ".join(formats.KINDS))
     lock_count = serializers.IntegerField()
     locked_at = serializers.DateTimeField()
+    is_used = serializers.BooleanField(help_text="A run has used it, so it cannot be deleted.")
 
     class Meta:
         model = Environment
-        fields = ["id", "project", "name", "origin", "kind", "lock_count", "locked_at", "created_at"]
+        fields = ["id", "project", "name", "origin", "kind", "lock_count", "is_used", "locked_at", "created_at"]
 
 
 class VerdictSerializer(serializers.Serializer):

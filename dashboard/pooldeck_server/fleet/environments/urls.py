@@ -10,6 +10,7 @@ API = [
 ]
 PAGES = [
     path("environments/", views.environment_list, name="environments"),
+    path("environments/<int:environment>/delete/", views.delete, name="delete-environment"),
     path("environments/locks/<int:lock>/", views.lock_page, name="lock"),
     path("environments/locks/<int:lock>/packages/", views.package_page, name="lock-packages"),
     path("environments/locks/<int:lock>/changes/", views.change_page, name="lock-changes"),

@@ -5,18 +5,21 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from django.contrib import messages
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Greatest
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
 
 from pooldeck.environments import targets
 from pooldeck_server.core.errors import NotFound
 from pooldeck_server.core.pages.base import page_of
-from pooldeck_server.fleet.environments import compatibility, selectors
+from pooldeck_server.fleet.environments import actions, compatibility, selectors
 from pooldeck_server.fleet.environments.models import Lock
 from pooldeck_server.fleet.pools import selectors as pools
 from pooldeck_server.team.accounts.caller import caller_of
+from pooldeck_server.team.accounts.models import Role
 
 LISTED_LOCKS = 30
 MATRIX_POOLS = 6
@@ -50,7 +53,18 @@ def environment_list(request: HttpRequest) -> HttpResponse:
 def lock_context(request: HttpRequest, number: int) -> dict[str, Any]:
     lock = selectors.lock(caller_of(request), number)
     siblings = _last_used_first(selectors.locks(caller_of(request)).filter(environment=lock.environment_id))
-    return {"lock": lock, "environment": lock.environment, "siblings": siblings, "in_use": siblings.first()}
+    environment = selectors.environment(caller_of(request), lock.environment_id)
+    may_delete = not vars(environment)["is_used"] and caller_of(request).has_role(environment.project_id, Role.MEMBER)
+    found = {"lock": lock, "environment": environment, "siblings": siblings, "in_use": siblings.first()}
+    return found | {"may_delete": may_delete}
+
+
+@require_POST
+def delete(request: HttpRequest, environment: int) -> HttpResponse:
+    found = selectors.environment(caller_of(request), environment)
+    actions.delete_environment(caller_of(request), found)
+    messages.success(request, f"Deleted {found.name}.")
+    return redirect("environments")
 
 
 def lock_page(request: HttpRequest, lock: int) -> HttpResponse:

@@ -23,6 +23,8 @@ _SETTING_PHRASES = {
     "cycle_seconds": "a cycle job's time to {} s",
     "cycle_share_percent": "cycle jobs' share to {}%",
     "dedicated_gpus": "the GPUs for dedicated jobs to {}",
+    "user_gpus": "the GPUs for each user to {}",
+    "max_time_seconds": "the seconds for which a job may run to {}",
     "check_hours": "the hours between checks of a GPU to {}",
     "check_seconds": "the length of a GPU's check to {} s",
     "stop_idle_minutes": "the minutes for which a job may leave its GPUs idle to {}",

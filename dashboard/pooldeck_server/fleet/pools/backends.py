@@ -25,6 +25,8 @@ class Support:
     gpu_types: bool = True
     baking: bool = True
     images: bool = True
+    # This covers exec, shell, stacks, forwarded ports and notebooks.
+    entry: bool = True
     # These are the names in `protocol.jobs.PLACEMENT` that a job may set.
     placement: tuple[str, ...] = ()
 
@@ -42,6 +44,8 @@ class Backend:
     library: str = ""
     extra: str = ""
     support: Support = Support()
+    # This names the engine's own way into a job, if Pooldeck has none.
+    entry_advice: str = ""
     # An engine places the jobs itself. On other pools, Pooldeck places them on agents.
     is_engine: bool = False
     # Pooldeck starts and ends the machines that the agents run on.

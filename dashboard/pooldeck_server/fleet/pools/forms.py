@@ -107,6 +107,10 @@ class PoolForm(EditForm, _WithBackend):
     dedicated_gpus = _setting(
         "dedicated_gpus", "GPUs for dedicated jobs", "The most GPUs that all dedicated jobs may use at once."
     )
+    user_gpus = _setting("user_gpus", "GPUs for each user", "The most GPUs that one user's jobs may use at once.")
+    max_time_seconds = _setting(
+        "max_time_seconds", "Longest job, in seconds", "A job without a time limit gets this one. More is refused."
+    )
     grace_seconds = _setting(
         "grace_seconds", "Grace period, in seconds", "How long a task that is stopped has between SIGTERM and SIGKILL."
     )
@@ -169,8 +173,8 @@ class PoolForm(EditForm, _WithBackend):
     def groups(self) -> dict[str, list[forms.BoundField]]:
         names = {
             "Access": ["access", "submitters"],
-            "Sharing": [*_TURNS, "dedicated_gpus"],
-            "Stopping": ["grace_seconds", "lease_seconds", "stop_idle_minutes"],
+            "Sharing": [*_TURNS, "dedicated_gpus", "user_gpus"],
+            "Stopping": ["max_time_seconds", "grace_seconds", "lease_seconds", "stop_idle_minutes"],
             "GPU health": _HEALTH,
             "Cost": ["price"],
             "Images": _IMAGES,

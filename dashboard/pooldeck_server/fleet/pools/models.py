@@ -8,7 +8,7 @@ from django.db import models
 from django.utils import timezone
 from django.utils.functional import cached_property
 
-from pooldeck.protocol.jobs import DEDICATED, MAX_GPUS
+from pooldeck.protocol.jobs import DEDICATED, MAX_GPUS, MAX_TIME_SECONDS
 from pooldeck.protocol.names import NAME_CHARS
 from pooldeck.protocol.units import counted, format_bytes
 from pooldeck_server.core import fields
@@ -28,12 +28,14 @@ class Pool(models.Model):
         "cycle_seconds": (1, 86400),
         "cycle_share_percent": (1, 100),
         "dedicated_gpus": (0, MAX_GPUS),
+        "user_gpus": (0, MAX_GPUS),
+        "max_time_seconds": (1, MAX_TIME_SECONDS),
         "check_hours": (0, 30 * 24),
         "check_seconds": (1, 600),
         "stop_idle_minutes": (10, 7 * 24 * 60),
     }
     # These settings may be None.
-    OPTIONAL = ("dedicated_gpus", "stop_idle_minutes")
+    OPTIONAL = ("dedicated_gpus", "user_gpus", "max_time_seconds", "stop_idle_minutes")
 
     class Access(models.TextChoices):
         ADMINS = "admins", "Admins only"
@@ -69,6 +71,9 @@ class Pool(models.Model):
     cycle_share_percent = fields.PositiveIntegerField(default=50)
     # All dedicated jobs together may use at most this many GPUs.
     dedicated_gpus = fields.PositiveIntegerField(null=True)
+    # All of one user's jobs together may use at most this many.
+    user_gpus = fields.PositiveIntegerField(null=True)
+    max_time_seconds = fields.PositiveIntegerField(null=True)
     # These set how often and for how long idle GPUs are benchmarked. 0 hours means never.
     check_hours = fields.PositiveIntegerField(default=24)
     check_seconds = fields.PositiveIntegerField(default=10)
@@ -147,6 +152,14 @@ class Pool(models.Model):
     @property
     def access_label(self) -> str:
         return self.access_choices[self.access]
+
+    @property
+    def why_closed(self) -> str:
+        """Say why the pool's jobs cannot be entered, and what it supports in place of that."""
+        return (
+            f"Pool {self.name} is on {self.kind.label}, where Pooldeck shows logs and readings but cannot reach into a "
+            f"job. {self.kind.entry_advice}"
+        ).strip()
 
     def why_unsupported(self, mode: str = DEDICATED, priority: int = 0, nodes: int = 1) -> str:
         """Return why the pool cannot take such a job, or an empty string if it can."""

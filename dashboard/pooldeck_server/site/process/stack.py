@@ -10,6 +10,7 @@ from django.apps import apps
 from django.conf import settings
 from servestatic import ServeStaticASGI
 
+from pooldeck_server.compute.entry.proxy import NotebookHosts
 from pooldeck_server.core.configuration import WORKER
 from pooldeck_server.core.replicas import membership
 from pooldeck_server.site.process import maintenance
@@ -27,7 +28,8 @@ def build_application() -> Any:
     app_folders = [Path(apps.get_app_config(label).path, "static") for label in ("admin", "drf_spectacular_sidecar")]
     for folder in (*app_folders, *settings.STATICFILES_DIRS):
         http.add_files(folder, prefix="/static/")
-    return BehindProxy(RoleCheck(ProtocolTypeRouter({"http": http, "websocket": router, "lifespan": _lifespan})))
+    routes = ProtocolTypeRouter({"http": http, "websocket": router, "lifespan": _lifespan})
+    return BehindProxy(RoleCheck(NotebookHosts(routes)))
 
 
 async def _lifespan(scope: Any, receive: Any, send: Any) -> None:

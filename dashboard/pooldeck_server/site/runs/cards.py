@@ -32,6 +32,13 @@ class Card:
     findings: Sequence[Finding] = ()
     # A card is brief when its page shows several.
     is_brief: bool = False
+    may_enter: bool = False
+
+    @property
+    def offers_stacks(self) -> bool:
+        if not (self.may_enter and self.attempt and self.task.job and self.state == State.RUNNING):
+            return False
+        return bool(self.attempt.node_id) or self.task.job.pool.support.entry
 
     @property
     def is_benchmark(self) -> bool:
@@ -154,6 +161,7 @@ def cards(caller: Caller, tasks: Iterable[Task], earlier: Attempt | None = None,
             shown.get(task.pk, ()),
             findings[attempt.pk] if attempt else (),
             is_brief,
+            runs.may_enter(caller, task.run),
         )
         for task, attempt in attempts.items()
     ]

@@ -7,9 +7,11 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from pooldeck.protocol.params import flattened
+from pooldeck_server.compute.entry import notebooks
+from pooldeck_server.compute.entry.selectors import entries_of
 from pooldeck_server.compute.usage import report as usage
 from pooldeck_server.core.database import first_or_404
-from pooldeck_server.core.pages.base import page_of
+from pooldeck_server.core.pages.base import page_of, server_origin
 from pooldeck_server.integrations.metaflow import page_context
 from pooldeck_server.site.runs import history
 from pooldeck_server.site.runs.cards import cards
@@ -61,6 +63,8 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
         "history": page_of(request, found.changes.reverse(), HISTORY_ROWS, "history"),
         "children": page_of(request, selectors.runs(caller).filter(parent=found), CHILD_ROWS, "children"),
         "survived": page_of(request, history.survived_failures(found), SURVIVED_ROWS, "survived"),
+        "entries": found.kind != Run.Kind.SCRIPT and page_of(request, entries_of(found), HISTORY_ROWS, "entries"),
+        "notebook_origin": notebooks.origin_of(found, server_origin(request)),
         "paused_seconds": history.paused_seconds(found, timezone.now()),
     }
     return render(request, "site/runs/run.html", context)

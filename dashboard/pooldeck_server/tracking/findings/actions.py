@@ -16,8 +16,8 @@ from pooldeck_server.team.alerts.models import Kind as AlertKind
 from pooldeck_server.tracking.findings import rules, thresholds
 from pooldeck_server.tracking.findings.models import Finding, Watch
 from pooldeck_server.tracking.findings.readings import GpuHistory, GpuReadings, GpuSnapshot, Pace, ReadingsByGpu
-from pooldeck_server.tracking.runs import gangs
-from pooldeck_server.tracking.runs.models import Attempt, Job
+from pooldeck_server.tracking.runs import gangs, signals
+from pooldeck_server.tracking.runs.models import Attempt, Job, Run
 
 # Older readings, such as those delivered after an outage, neither raise alerts nor stop jobs.
 FRESH = timedelta(minutes=3)
@@ -59,11 +59,15 @@ def review(attempt: Attempt, by_gpu: ReadingsByGpu, moments: Sequence[float], no
     watch.idle_seconds = min((past.idle_seconds(moments[-1]) for past in pasts.values()), default=0)
     watch.save()
     are_current = {found.kind for found in current}
+    was_idle = any(one.pk and one.is_current for one in known.values() if one.kind == Finding.Kind.IDLE)
     _save_findings(attempt, known, seen, are_current, pasts)
     if attempt.ended_at is None and watch.as_of > now - FRESH:
         for kind in sorted(are_current & {Finding.Kind.UNUSED, Finding.Kind.IDLE}):
             raising.about_run(AlertKind.IDLE_GPUS, attempt.run, f"{attempt.title}: {known[kind].message}", now)
-        if job:
+        if job and Finding.Kind.IDLE in are_current and not was_idle:
+            signals.gpus_went_idle.send(Attempt, attempt=attempt, job=job, now=now)
+        # A notebook's GPUs wait while its user thinks. It has a rule of its own.
+        if job and attempt.run.kind != Run.Kind.NOTEBOOK:
             _stop_if_idle(job, watch, now)
 
 

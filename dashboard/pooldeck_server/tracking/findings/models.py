@@ -21,6 +21,9 @@ class Finding(models.Model):
     gpus = fields.JSONField(default=list)
     # This describes the last time that the rule matched.
     message = fields.TextField()
+    # For idle GPUs, this says where the ranks were, from the stack dump with that number. Not everyone may read it.
+    stacks = fields.TextField(blank=True, default="")
+    stack_dump = models.BigIntegerField(null=True)
     first_at = models.DateTimeField()
     last_at = models.DateTimeField()
     # This is true if the rule matched at the attempt's latest review.

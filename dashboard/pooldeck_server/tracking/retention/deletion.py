@@ -6,7 +6,7 @@ from datetime import datetime
 from pooldeck_server.core import live, locks
 from pooldeck_server.core.background.slices import Slice
 from pooldeck_server.core.cascades import Cascade
-from pooldeck_server.tracking.runs import selectors, signals
+from pooldeck_server.tracking.runs import holds, selectors, signals
 from pooldeck_server.tracking.runs.models import AttemptState, DeletedRun, Job, Run, State, Tag
 from pooldeck_server.tracking.storage import actions as storage
 from pooldeck_server.tracking.storage.models import Blob
@@ -38,6 +38,7 @@ def mark(runs: Collection[Run], now: datetime) -> None:
     # This revokes their tasks' tokens, and stops the server from watching for their heartbeats.
     selectors.open_attempts().filter(run__in=numbers).update(ended_at=now, state=AttemptState.ENDED)
     selectors.reporting_attempts().filter(run__in=numbers).update(undelivered=0)
+    holds.handle_ends(numbers)
     live.changed(live.RUNS, *(live.run_topic(run.uuid) for run in runs))
 
 

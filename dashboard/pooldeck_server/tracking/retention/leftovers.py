@@ -9,7 +9,17 @@ from pooldeck_server.core import locks
 from pooldeck_server.core.background import jobs
 from pooldeck_server.core.background.slices import Slice
 from pooldeck_server.core.sqlite import shrinking
-from pooldeck_server.tracking.runs.models import Flow, KnownName, Param, Provenance, Run, SharedText, SourceFile
+from pooldeck_server.tracking.runs.models import (
+    Flow,
+    Hold,
+    Job,
+    KnownName,
+    Param,
+    Provenance,
+    Run,
+    SharedText,
+    SourceFile,
+)
 from pooldeck_server.tracking.series.models import MetricSummary, NameList, Pack
 
 CHECKED_AT_ONCE = 200
@@ -40,8 +50,12 @@ def _name_lists() -> QuerySet[NameList]:
     return NameList.objects.exclude(Exists(Pack.objects.filter(names=OuterRef("pk"))))
 
 
+def _holds() -> QuerySet[Hold]:
+    return Hold.objects.exclude(Exists(Job.objects.filter(hold=OuterRef("pk"))))
+
+
 # A job stores its place in this list, so add to its end.
-_UNUSED: list[Callable[[], QuerySet]] = [_flows, _texts, _param_names, _metric_names, _name_lists]
+_UNUSED: list[Callable[[], QuerySet]] = [_flows, _texts, _param_names, _metric_names, _name_lists, _holds]
 
 
 @jobs.handler("remove-leftovers")

@@ -46,6 +46,7 @@ def _begin_attempt(
     job.attempt_number += 1
     job.started_at, job.master_port = None, 0
     job.grace_seconds = pool.grace_seconds
+    job.time_seconds = job.time_seconds if pool.kind.enforces_time_limits else job.allowed_seconds
     job.time_limit_seconds = _time_limit_seconds(job)
     may_repeat = job.retries_used < job.retries or job.is_retried_by_flow
     job.lease_seconds = pool.lease_seconds if may_repeat and pool.kind.needs_leases else None
@@ -169,7 +170,13 @@ def _handle_exit_while_placed(job: Job, attempt: Attempt, now: datetime) -> None
         _stop(job, Job.Stop.TIME_LIMIT, "", now)
         _set_end_reason(attempt, job.stop)
     elif is_out_of_time:
-        cause = f"It reached its time limit of {format_rough(job.time_seconds or 0)}. Submit it with a longer --time."
+        is_cap = job.time_seconds == job.pool.max_time_seconds
+        advice = (
+            "The pool allows no more, so go on with `pooldeck rerun --resume`"
+            if is_cap
+            else "Submit it with a longer --time"
+        )
+        cause = f"It reached its time limit of {format_rough(job.time_seconds or 0)}. {advice}."
         _stop(job, Job.Stop.FAILED, cause, now)
         # The limit is for the whole job, so a retry would have no time.
         job.culprit, job.retries = attempt, job.retries_used

@@ -14,12 +14,13 @@ from pooldeck.protocol.masking import Masker
 from pooldeck_server.core import live, locks
 from pooldeck_server.core.database import consistent_read, filter_in
 from pooldeck_server.core.errors import Conflict, NotFound
+from pooldeck_server.fleet.environments.models import Lock
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project
 from pooldeck_server.team.secrets import selectors as secrets
-from pooldeck_server.tracking.runs import actions, descriptions, provenance
-from pooldeck_server.tracking.runs.models import DeletedRun, Flow, Job, Provenance, Run, State, StateChange, Task
+from pooldeck_server.tracking.runs import actions, descriptions, holds, provenance
+from pooldeck_server.tracking.runs.models import DeletedRun, Flow, Job, Provenance, Run, State, StateChange, Tag, Task
 from pooldeck_server.tracking.storage import actions as storage
 from pooldeck_server.tracking.storage.models import Blob
 
@@ -47,6 +48,7 @@ class NewRun:
     params: dict[str, Any] = field(default_factory=dict)
     request: dict[str, Any] | None = None
     warnings: Sequence[str] = ()
+    tags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Origin:
     code: Blob | None = None
     git: tracking.Git | None = None
     rerun_of: Run | None = None
+    # These are the numbers of the runs that must complete first.
+    after: Sequence[int] = ()
+    max_running: int | None = None
+    # The jobs of all requests with this key count towards one `max_running`.
+    hold_key: UUID = field(default_factory=uuid4)
 
 
 def queue_run(caller: Caller, origin: Origin, new: NewRun) -> Run:
@@ -106,6 +113,9 @@ def _check(caller: Caller, origin: Origin, news: Sequence[NewRun]) -> dict[UUID,
             if not Pool.objects.filter(pk=pool.pk).exists():
                 raise Conflict(f"Pool {pool.name} has just been deleted. Choose another.")
             actions.require_room_in_queue(pool, count)
+        used = {one.job.lock_id for new in fresh for one in new.jobs if one.job.lock_id}
+        if used and Lock.objects.filter(pk__in=used).count() < len(used):
+            raise Conflict("The job's environment has just been deleted. Submit it again.")
         if origin.code and not Blob.objects.filter(pk=origin.code.pk).exists():
             raise Conflict("The job's code has just been deleted. Submit it again.")
     return earlier
@@ -117,15 +127,27 @@ def _queue_together(caller: Caller, origin: Origin, news: Sequence[NewRun]) -> l
     locks.hold_named(f"submissions of user {caller.user.pk}")
     locks.keep_shared_rows()
     locks.hold(Pool, {new.pool.pk for new in news})
-    locks.hold(Run, [origin.rerun_of.pk] if origin.rerun_of else [])
+    locks.hold(Run, [*origin.after, *([origin.rerun_of.pk] if origin.rerun_of else [])])
     locks.hold(Blob, [origin.code.pk] if origin.code else [])
     runs = _check(caller, origin, news)
     if fresh := [new for new in news if new.id not in runs]:
+        _require_free_output(fresh)
         created = _create_runs(caller, origin, fresh)
+        if origin.after or origin.max_running:
+            holds.place(
+                origin.hold_key, [one.job for new in fresh for one in new.jobs], origin.after, origin.max_running
+            )
         _create_jobs(created, fresh)
         runs |= {run.uuid: run for run in created}
         live.changed(live.RUNS, live.JOBS)
     return [runs[new.id] for new in news]
+
+
+def _require_free_output(news: Sequence[NewRun]) -> None:
+    """Refuse to resume in a folder that another job still uses, since each would overwrite the other's checkpoints."""
+    for job in (one.job for new in news for one in new.jobs if one.job.resumes):
+        if other := Job.objects.filter(output_path=job.output_path).exclude(stage=Job.Stage.ENDED).first():
+            raise Conflict(f"Run {other.run_id} still uses those checkpoints. Wait for its end, or cancel it.")
 
 
 def _create_runs(caller: Caller, origin: Origin, news: Sequence[NewRun]) -> list[Run]:
@@ -152,6 +174,7 @@ def _create_runs(caller: Caller, origin: Origin, news: Sequence[NewRun]) -> list
     )
     for run, new in zip(runs, news, strict=True):
         descriptions.add_params(run, new.params)
+    Tag.objects.bulk_create(Tag(run=run, name=tag) for run, new in zip(runs, news, strict=True) for tag in new.tags)
     if origin.code:
         storage.release(origin.code)
     if origin.git:

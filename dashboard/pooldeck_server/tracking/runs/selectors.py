@@ -1,13 +1,16 @@
 import json
+from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db.models import Case, Count, Expression, OuterRef, Prefetch, Q, QuerySet, Subquery, When
+from django.db.models import Case, Count, Expression, F, OuterRef, Prefetch, Q, QuerySet, Subquery, When
 from django.db.models.functions import Coalesce
+from django.utils import timezone
 
 from pooldeck.protocol.jobs import CYCLE
 from pooldeck_server.core.errors import Forbidden, NotFound
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Role
+from pooldeck_server.tracking.runs import fair_share
 from pooldeck_server.tracking.runs.models import Attempt, DeletedRun, Flow, Job, Provenance, Run, Task
 
 _UUID_CHARS = 32
@@ -119,8 +122,19 @@ def queued_jobs() -> QuerySet[Job]:
     )
 
 
+def queue_of(pool_id: int, now: datetime) -> QuerySet[Job]:
+    """Return a pool's queued jobs in the order in which its scheduler considers them, with their owners' shares."""
+    waiting, delays = queued_jobs().filter(pool=pool_id), fair_share.delays(pool_id, now)
+    if not delays:
+        return waiting
+    moved = (When(run__owner=owner, then=F("place_at") + timedelta(seconds=delay)) for owner, delay in delays.items())
+    cycle_first, priority, _, *rest = waiting.query.order_by
+    sits_out = Case(When(place_at__gt=now, turn_used_seconds=0, attempt_number__gt=0, then=1), default=0)
+    return waiting.order_by(cycle_first, priority, sits_out, Case(*moved, default=F("place_at")), *rest)
+
+
 def queue_positions(pool_id: int) -> dict[int, int]:
-    in_order = queued_jobs().filter(pool=pool_id).values_list("pk", flat=True)
+    in_order = queue_of(pool_id, timezone.now()).values_list("pk", flat=True)
     return {job_id: position for position, job_id in enumerate(in_order, 1)}
 
 
@@ -129,6 +143,11 @@ def may_change(caller: Caller, of_run: Run) -> bool:
     if caller.task:
         return caller.task.run_id in (of_run.pk, of_run.parent_id)
     return caller.has_role(of_run.project_id, Role.MEMBER if of_run.owner_id == caller.user.pk else Role.ADMIN)
+
+
+def may_enter(caller: Caller, of_run: Run) -> bool:
+    """Return whether the caller may run commands in the run's tasks, and read their stacks."""
+    return caller.task is None and may_change(caller, of_run)
 
 
 def may_annotate(caller: Caller, of_run: Run) -> bool:

@@ -8,6 +8,7 @@ from rest_framework import serializers
 from pooldeck.protocol import limits
 from pooldeck_server.core.api.base import Input, absolute_url
 from pooldeck_server.fleet.pools.serializers import GpuSerializer
+from pooldeck_server.team.accounts.caller import caller_of
 from pooldeck_server.tracking.findings.models import Finding
 from pooldeck_server.tracking.runs import selectors
 from pooldeck_server.tracking.runs.models import Attempt, Flow, Job, Provenance, Run, SourceFile, Task
@@ -35,10 +36,15 @@ class TaskFindingSerializer(serializers.ModelSerializer):
     kind = serializers.CharField(help_text=f"One of {', '.join(Finding.Kind.values)}. More may be added.")
     gpus = serializers.ListField(child=serializers.IntegerField(), help_text="The indexes of the affected GPUs.")
     is_current = serializers.BooleanField(help_text="Whether the attempt's latest readings still show it.")
+    stacks = serializers.SerializerMethodField(help_text="Where the ranks were, if you may enter the run.")
 
     class Meta:
         model = Finding
-        fields = ["kind", "gpus", "message", "first_at", "last_at", "is_current"]
+        fields = ["kind", "gpus", "message", "stacks", "first_at", "last_at", "is_current"]
+
+    def get_stacks(self, finding: Finding) -> str:
+        is_shown = finding.stacks and selectors.may_enter(caller_of(self.context["request"]), finding.run)
+        return finding.stacks if is_shown else ""
 
 
 class AttemptSerializer(serializers.ModelSerializer):

@@ -7,6 +7,10 @@ from django.dispatch import Signal
 
 # An attempt has reported its exit. Receivers get `attempt` and `now`.
 attempt_ended = Signal()
+# Runs have reached a final state. Receivers get `runs` and `now`, and must take no other run's lock.
+runs_ended = Signal()
+# An attempt's GPUs have become idle. Receivers get `attempt`, `job` and `now`.
+gpus_went_idle = Signal()
 # A task of a run that may have ended gets a new attempt outside a pool. Receivers get `run`.
 task_reopened = Signal()
 # The rows of deleted runs are about to be removed. Receivers get `run_ids` and a `cascade`. They do a bounded step,

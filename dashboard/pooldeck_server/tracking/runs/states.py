@@ -11,6 +11,7 @@ from pooldeck_server.core import live
 from pooldeck_server.core.database import batched
 from pooldeck_server.team.alerts import raising
 from pooldeck_server.team.alerts.models import Kind
+from pooldeck_server.tracking.runs import signals
 from pooldeck_server.tracking.runs.models import (
     FINAL_STATES,
     WAITING_STATES,
@@ -90,7 +91,7 @@ def task_state(task: Task) -> tuple[State, str]:
     if attempt is None:
         if job and job.stop == Job.Stop.FAILED:
             return State.FAILED, job.stop_cause
-        return State.CANCELLED if task.cancel_requested else State.QUEUED, ""
+        return (State.CANCELLED, job.stop_cause if job else "") if task.cancel_requested else (State.QUEUED, "")
     if attempt.state != AttemptState.ENDED and not (attempt.node or attempt).silent:
         if attempt.state == AttemptState.RUNNING:
             return State.RUNNING, ""
@@ -194,6 +195,8 @@ def _record_changes(runs: Sequence[Run], now: datetime) -> None:
     for run in runs:
         if run.state in _ALERTS:
             raising.about_run(_ALERTS[run.state], run, run.cause, now)
+    if ended := [run for run in runs if run.is_final]:
+        signals.runs_ended.send(Run, runs=ended, now=now)
 
 
 class _Changes:

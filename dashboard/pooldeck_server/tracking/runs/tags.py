@@ -3,7 +3,10 @@ from typing import Any
 from django import template
 
 from pooldeck.protocol import units
-from pooldeck_server.tracking.runs.models import WAITING_STATES, Provenance, Run, State
+from pooldeck.protocol.masking import MASK, Masker
+from pooldeck.protocol.secret_names import is_secret_variable
+from pooldeck_server.team.secrets import selectors as secrets
+from pooldeck_server.tracking.runs.models import WAITING_STATES, Job, Provenance, Run, State
 
 register = template.Library()
 
@@ -21,6 +24,13 @@ def source_files(context: template.RequestContext, provenance: Provenance) -> di
 def typed_command(run: Run) -> str:
     """Return the command as the user typed it. An experiment's command is a single line for bash."""
     return run.command[-1] if run.kind == Run.Kind.EXPERIMENT else units.format_command(run.command)
+
+
+@register.filter
+def variable_lines(job: Job) -> list[str]:
+    masker = Masker(secrets.values(job.run.project_id).values())
+    shown = {name: MASK if is_secret_variable(name, value) else value for name, value in job.variables.items()}
+    return [f"{name}={masker.text(value)}" for name, value in shown.items()]
 
 
 @register.filter

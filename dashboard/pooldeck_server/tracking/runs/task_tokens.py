@@ -7,7 +7,7 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 
 from pooldeck_server.team.accounts.caller import Caller, TaskScope
 from pooldeck_server.team.accounts.tokens import Prefix
-from pooldeck_server.tracking.runs.models import Attempt, Job
+from pooldeck_server.tracking.runs.models import Attempt, Job, Run
 from pooldeck_server.tracking.runs.selectors import by_number_or_id, reporting_attempts
 
 
@@ -28,6 +28,11 @@ def issue(attempt: Attempt) -> str:
 
 def issue_for_engine(key: str) -> str:
     return _signed(Prefix.RUNNER, "pooldeck.runner-token", key)
+
+
+def for_notebook(run: Run) -> str:
+    """Return the token that a notebook's own Jupyter server asks for. It opens nothing in Pooldeck."""
+    return salted_hmac("pooldeck.notebook-token", run.uuid.hex, algorithm="sha256").hexdigest()
 
 
 def engine_job_for(token: str) -> EngineJob | None:

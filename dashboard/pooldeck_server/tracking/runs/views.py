@@ -29,6 +29,13 @@ def run_context(request: HttpRequest, reference: str) -> dict[str, Any]:
         "may_change": selectors.may_change(caller, run),
         "may_annotate": selectors.may_annotate(caller, run),
         "may_rerun": run.request is not None and caller.has_role(run.project_id, Role.MEMBER),
+        "may_enter": selectors.may_enter(caller, run),
+        "has_stacks": selectors.may_enter(caller, run) and run.kind != Run.Kind.SCRIPT and run.stack_dumps.exists(),
+        "may_resume": run.is_final
+        and run.owner_id == caller.user.pk
+        and run.kind != Run.Kind.NOTEBOOK
+        and run.only_job
+        and run.only_job.has_output,
         "is_stopping": not run.is_final and not run.tasks.filter(cancel_requested=False, ended_at=None).exists(),
         "has_images": run.artifact_count and run.artifacts.filter(kind=Artifact.Kind.IMAGE).exists(),
         "limits": limits,

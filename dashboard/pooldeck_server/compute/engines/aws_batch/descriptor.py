@@ -39,6 +39,7 @@ class BatchSettings(EngineSettings, AwsAccountSettings):
 DESCRIPTOR = EngineDescriptor(
     name="aws_batch",
     label="AWS Batch",
+    entry_advice="Reach its instance with Session Manager, or use a pool of agents.",
     summary="Each job goes to a job queue, which starts the instances for it.",
     settings_form=BatchSettings,
     library="boto3",

@@ -77,6 +77,7 @@ class KubernetesSettings(EngineSettings):
 DESCRIPTOR = EngineDescriptor(
     name="kubernetes",
     label="Kubernetes",
+    entry_advice="Use `kubectl exec` or `kubectl port-forward` on its pod, or a pool of agents.",
     summary="Each job becomes an Indexed Job. The cluster places it, and its autoscaler adds the nodes.",
     settings_form=KubernetesSettings,
     library="kubernetes",

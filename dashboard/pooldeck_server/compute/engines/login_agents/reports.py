@@ -10,6 +10,7 @@ from pooldeck.protocol.names import one_line
 from pooldeck_server.compute.agents import preparation
 from pooldeck_server.compute.engines import reconciler
 from pooldeck_server.compute.engines.interface import CAUSE_CHARS, Submission
+from pooldeck_server.compute.entry import selectors as entries
 from pooldeck_server.core.errors import Conflict, Refused
 from pooldeck_server.fleet.pools import selectors as pools
 from pooldeck_server.fleet.pools import setup
@@ -42,7 +43,7 @@ def handle(agent: LoginAgent, report: Report, now: datetime) -> Reply:
         # If another agent has taken over meanwhile, this writes nothing, and the next report is refused.
         LoginAgent.objects.filter(pk=agent.pk, instance=agent.instance).update(last_seen_at=now, **news)
     orders = [] if report.is_first or report.trouble else _orders(pool, news.get("jobs", agent.jobs))
-    return Reply(pool.uuid.hex, pool.backend_settings, orders, agent.cancelled)
+    return Reply(pool.uuid.hex, pool.backend_settings, orders, agent.cancelled, entries.requests_for(agent, now))
 
 
 def _validate(report: Report) -> None:
@@ -90,6 +91,8 @@ def order_of(job: Submission) -> Order:
 
 def _with_build(order: Order, job: Job) -> Order:
     needs = preparation.needs_of(job, job.run)
+    order = replace(order, helpers=needs.helpers) if needs else order
     if needs and needs.lock_key and job.lock:
+        order = replace(order, code_sha256=job.run.code.sha256 if job.run.code else "")
         return replace(order, lock=job.lock.content.lock_json, secrets=secrets.values(job.run.project_id))
     return replace(order, needs_torch=bool(needs and needs.any_torch))

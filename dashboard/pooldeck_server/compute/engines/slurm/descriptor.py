@@ -95,7 +95,7 @@ DESCRIPTOR = EngineDescriptor(
     label="Slurm",
     summary="An agent on a login node submits each job with sbatch, under the account that started it.",
     settings_form=SlurmSettings,
-    support=replace(DEFAULT_SUPPORT, gpu_types=True, placement=PLACEMENT),
+    support=replace(DEFAULT_SUPPORT, gpu_types=True, entry=True, placement=PLACEMENT),
     lists_machines=True,
     enforces_time_limits=True,
     agent_option="--slurm",

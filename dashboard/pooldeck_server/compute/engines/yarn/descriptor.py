@@ -97,6 +97,7 @@ class YarnSettings(EngineSettings):
 DESCRIPTOR = EngineDescriptor(
     name="yarn",
     label="YARN",
+    entry_advice="Sign in to the node that its card names, or use a pool of agents.",
     summary="Each job becomes a Spark application on a Hadoop cluster, and takes its Python environment along.",
     settings_form=YarnSettings,
     library="pyspark",

@@ -14,7 +14,7 @@ class Allocations:
 
     def __init__(self, snapshot: Snapshot) -> None:
         rules = snapshot.rules
-        self._gpu_limits = GpuLimits(rules.quotas, rules.dedicated_gpus)
+        self._gpu_limits = GpuLimits(rules.quotas, rules.dedicated_gpus, rules.user_gpus)
         known_cards: dict = {}
         self._named = {state.name: NodeCapacity(state, known_cards) for state in snapshot.nodes}
         self._online = {state.name for state in snapshot.nodes if state.online}
@@ -29,7 +29,7 @@ class Allocations:
         self.finder = NodeFinder(self.nodes)
 
     def gpu_limits(self, job: JobState) -> tuple[GpuLimit, ...]:
-        return self._gpu_limits.of(job.project, job.mode, job.need.gpus)
+        return self._gpu_limits.of(job.project, job.mode, job.need.gpus, job.owner)
 
     def is_reachable(self, job: JobState) -> bool:
         return self._online.issuperset([name for name, _ in job.placements])

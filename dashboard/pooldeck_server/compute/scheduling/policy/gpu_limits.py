@@ -1,4 +1,4 @@
-"""The one rule for limits on GPUs: a project's quota, and the pool's cap on dedicated jobs.
+"""The one rule for limits on GPUs: a project's quota, and the pool's caps on dedicated jobs and on each user.
 
 The planner uses it directly. Admission, placement and the engines use it through `scheduling/quotas.py`.
 """
@@ -16,6 +16,8 @@ class GpuLimit:
 
     gpus: int
     is_quota: bool
+    # No job is interrupted to make room under a user's cap, since it could only be one of that user's own.
+    is_of_user: bool = False
     used_now: int = 0
     # This leaves out the jobs that are being stopped.
     used_soon: int = 0
@@ -43,6 +45,8 @@ class GpuLimit:
 
     def could_allow(self, gpus: int, is_lasting: bool) -> bool:
         """Return whether the GPUs would fit if every job that can be interrupted were."""
+        if self.is_of_user:
+            return self.used_soon + self.reserved + gpus <= self.gpus
         return self.used_lasting + self.reserved * is_lasting + gpus <= self.gpus
 
     def allows_now(self, gpus: int, is_lasting: bool) -> bool:
@@ -52,15 +56,20 @@ class GpuLimit:
 class GpuLimits:
     """All the limits of one pool."""
 
-    def __init__(self, quotas: Mapping[int, int], dedicated_gpus: int | None) -> None:
+    def __init__(self, quotas: Mapping[int, int], dedicated_gpus: int | None, user_gpus: int | None = None) -> None:
+        self._user_gpus = user_gpus
+        self._of_users: dict[int, GpuLimit] = {}
         self._quotas = {project: (GpuLimit(gpus, is_quota=True),) for project, gpus in quotas.items()}
         self._cap = () if dedicated_gpus is None else (GpuLimit(dedicated_gpus, is_quota=False),)
         self._of_dedicated = {project: quota + self._cap for project, quota in self._quotas.items()}
 
-    def of(self, project: int, mode: str, gpus: int) -> tuple[GpuLimit, ...]:
+    def of(self, project: int, mode: str, gpus: int, owner: int = 0) -> tuple[GpuLimit, ...]:
         """Return the limits that apply to such a job. None applies to a job without GPUs."""
         if not gpus:
             return ()
-        if mode == DEDICATED:
-            return self._of_dedicated.get(project, self._cap)
-        return self._quotas.get(project, ())
+        shared = self._of_dedicated.get(project, self._cap) if mode == DEDICATED else self._quotas.get(project, ())
+        if self._user_gpus is None:
+            return shared
+        if owner not in self._of_users:
+            self._of_users[owner] = GpuLimit(self._user_gpus, is_quota=False, is_of_user=True)
+        return (self._of_users[owner], *shared)

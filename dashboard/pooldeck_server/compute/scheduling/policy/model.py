@@ -94,6 +94,7 @@ class JobState(NamedTuple):
     started_at: float | None = None
     is_stopping: bool = False
     attempt_number: int = 0
+    owner: int = 0
 
     def turn_seconds_at(self, now: float) -> float:
         return self.turn_used_seconds + self._attempt_seconds_at(now)
@@ -113,6 +114,9 @@ class Rules:
     dedicated_gpus: int | None = None
     # This maps a project's id to its GPU quota.
     quotas: Mapping[int, int] = field(default_factory=dict)
+    user_gpus: int | None = None
+    # This maps a user's id to the seconds by which fair share moves their jobs back in the queue.
+    delays: Mapping[int, float] = field(default_factory=dict)
 
     def period_start(self, now: float) -> float:
         return now - now % self.period_seconds

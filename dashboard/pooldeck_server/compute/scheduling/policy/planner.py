@@ -31,6 +31,7 @@ def _queue_order(job: JobState) -> tuple[int, float, bool, float, int]:
 class _Planner:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._now, self._quotas = snapshot, snapshot.now, snapshot.rules.quotas
+        self._delays, self._caps_users = snapshot.rules.delays, snapshot.rules.user_gpus is not None
         self._allocations = Allocations(snapshot)
         self._finder = self._allocations.finder
         self._reservations = Reservations(snapshot, self._finder)
@@ -41,13 +42,13 @@ class _Planner:
         self._plan = Plan()
         self._steps_left = MAX_SEARCH_STEPS
         # A job's reason to wait also applies to every identical job behind it.
-        self._known_waits: dict[tuple[Need, str, int, int], Waiting] = {}
+        self._known_waits: dict[tuple[Need, str, int, int, int], Waiting] = {}
         self._obstacles: dict[Need, Waiting] = {}
         self._cycle_job_is_queued = self._cycle_job_is_held_up = self._cycle_jobs_run = False
 
     def run(self) -> Plan:
         self._drain()
-        queue = sorted([job for job in self._snapshot.jobs if job.is_waiting], key=_queue_order)
+        queue = sorted([job for job in self._snapshot.jobs if job.is_waiting], key=self._fair_order)
         cycle_jobs, is_spent = [job for job in queue if job.mode == CYCLE], cycle_share_is_spent(self._snapshot)
         for job in [] if is_spent else cycle_jobs:
             self._consider(job)
@@ -62,6 +63,13 @@ class _Planner:
         self._plan.review_at = min((at for at in self._review_times(queue) if at > self._now), default=math.inf)
         return self._plan
 
+    def _fair_order(self, job: JobState) -> tuple[float, ...]:
+        """Order by the owners' shares too. A job that sits out a turn stays behind the others, whoever owns it."""
+        if not self._delays:
+            return _queue_order(job)
+        place = job.place + self._delays.get(job.owner, 0)
+        return -job.priority, job.place > self._now, place, not job.turn_used_seconds, job.run_seconds, job.id
+
     def _drain(self) -> None:
         for placed in self._allocations.interruptible:
             for node, _ in placed.bookings:
@@ -69,7 +77,8 @@ class _Planner:
                     self._interrupt(placed, reasons.for_drain(node.state.name))
 
     def _consider(self, job: JobState) -> None:
-        like = (job.need, job.mode, job.priority, job.project if job.project in self._quotas else 0)
+        project = job.project if job.project in self._quotas else 0
+        like = (job.need, job.mode, job.priority, project, job.owner * self._caps_users)
         if not job.blocked_reason and (answer := self._known_waits.get(like)):
             self._plan.waits[job.id] = answer
             return
@@ -183,7 +192,12 @@ class _Planner:
             if other.id not in self._plan.interruptions and (
                 other.priority < job.priority
                 or other.id in self._had_their_turn
-                or (other.placed_at >= job.waiting_since and _queue_order(other) > place)
+                or (
+                    other.placed_at >= job.waiting_since
+                    # Shares change as jobs run, which by itself is no reason to interrupt one.
+                    and _queue_order(other) > place
+                    and self._fair_order(other) > self._fair_order(job)
+                )
             ):
                 yield placed
 

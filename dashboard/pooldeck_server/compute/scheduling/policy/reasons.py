@@ -39,6 +39,7 @@ def cycle_share(snapshot: Snapshot) -> str:
 
 def over_limit(needed_gpus: int, gpu_limit: GpuLimit) -> str:
     limit = "Its project's quota in this pool" if gpu_limit.is_quota else "The pool's cap on dedicated jobs"
+    limit = "The pool's cap for each user" if gpu_limit.is_of_user else limit
     gpus = counted(gpu_limit.gpus, "GPU")
     if gpu_limit.never_allows(needed_gpus):
         return f"{limit} is now {gpus}, and it needs {needed_gpus}. An admin can raise that."

@@ -8,6 +8,7 @@ from pooldeck_server.tracking.runs.models.lifecycle import (
     AttemptState,
     DeletedRun,
     Flow,
+    Hold,
     Job,
     Run,
     State,

@@ -87,9 +87,11 @@ class Run(Progress):
         # A script calls `pooldeck.init` outside any pool.
         SCRIPT = "script"
         METAFLOW = "metaflow"
+        NOTEBOOK = "notebook"
 
     # These runs report from a process of their own, which no pool watches.
     SELF_REPORTING_KINDS = (Kind.SCRIPT, Kind.METAFLOW)
+    ONE_JOB_KINDS = (Kind.COMMAND, Kind.EXPERIMENT, Kind.NOTEBOOK)
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="runs")
     flow = models.ForeignKey(Flow, models.PROTECT, related_name="runs")
@@ -148,8 +150,8 @@ class Run(Progress):
 
     @cached_property
     def only_job(self) -> "Job | None":
-        """Return the single job of a command or an experiment, or None for other kinds of run."""
-        return next(iter(self.jobs.all()), None) if self.kind in (self.Kind.COMMAND, self.Kind.EXPERIMENT) else None
+        """Return the single job of a command, an experiment or a notebook, or None for other kinds of run."""
+        return next(iter(self.jobs.all()), None) if self.kind in self.ONE_JOB_KINDS else None
 
     @cached_property
     def tag_names(self) -> list[str]:
@@ -160,6 +162,17 @@ class DeletedRun(models.Model):
     """A tombstone, which stops records that arrive late from recreating a deleted run."""
 
     uuid = models.UUIDField(primary_key=True)
+
+
+class Hold(models.Model):
+    """Keeps the jobs of one submission in the queue. `holds.py` releases them."""
+
+    uuid = models.UUIDField(unique=True)
+    # These are the numbers of the runs that must still complete.
+    after = fields.JSONField(default=list)
+    max_running = fields.PositiveIntegerField(null=True)
+    # The end of any of these runs may release a job.
+    watched = models.ManyToManyField(Run, related_name="+")
 
 
 class Job(Revised):
@@ -206,6 +219,11 @@ class Job(Revised):
     output_path = fields.TextField(blank=True)
     needs_output = models.BooleanField(default=False)
     start_in = fields.TextField(blank=True)
+    # The values may be secret, so they are masked before they are shown.
+    variables = fields.VerbatimJSONField(default=dict)
+    hold = models.ForeignKey(Hold, models.SET_NULL, null=True, related_name="jobs")
+    # The job continues in the output folder of the run that its own run repeats.
+    resumes = models.BooleanField(default=False)
     # These five fields store a `fleet.environments.compatibility.Software`.
     lock = models.ForeignKey(Lock, models.PROTECT, null=True, related_name="jobs")
     image = fields.TextField(blank=True)
@@ -260,6 +278,11 @@ class Job(Revised):
     @property
     def cpus(self) -> float:
         return self.millicpus / 1000
+
+    @property
+    def allowed_seconds(self) -> int | None:
+        """Return the job's own time limit, or its pool's cap if that is shorter."""
+        return min(filter(None, [self.time_seconds, self.pool.max_time_seconds]), default=None)
 
     @property
     def engine_key(self) -> str:
