@@ -21,6 +21,7 @@ NAMES = (
         "wide",
         "xshards",
         "relay",
+        "entering",
     ),
 )
 

@@ -2,13 +2,14 @@
 
 import contextlib
 
+import pexpect
 import pytest
 
 from tests.compute.engines.contract import SLEEP
-from tests.support import images
+from tests.support import images, projects
 from tests.support.packages import Packages
 from tests.support.services import program
-from tests.support.site import Site, wait_until
+from tests.support.site import POOLDECK, Site, wait_until
 
 pytestmark = pytest.mark.timeout(600)
 # The registry has no TLS. The tests run as root, and their containers need none of its privileges.
@@ -73,3 +74,29 @@ def test_images_that_will_not_do_say_why(rig, registry):
     absent, bare = (rig.submit("pass", image=f"{registry}/{name}") for name in ("absent", "base"))
     assert rig.site.wait_for(absent, "failed")["cause"].startswith(f"Its image {registry}/absent cannot be pulled. ")
     assert rig.site.wait_for(bare, "failed", 120)["cause"].endswith("It found no Python 3.8 or later there.")
+
+
+def test_a_project_is_installed_and_its_job_can_be_entered(rig, tmp_path):
+    with contextlib.closing(Packages(tmp_path / "index")) as packages:
+        packages.borrow(*projects.BUILD_TOOLS)
+        rig.restart_agent(**packages.env)
+        more = f'[project.scripts]\ntrain = "app:main"\n{projects.uv_index(packages)}'
+        source = "import time\ndef main():\n    print('ready'); time.sleep(600)"
+        app = projects.write(
+            tmp_path / "app", {"pyproject.toml": projects.project("app", more=more), "src/app/__init__.py": source}
+        )
+        projects.uv(app, "lock")
+        done = rig.site.cli("submit", "--pool", "far", "--nodes", "2", "--", "train", cwd=app, **packages.env)
+        assert done.returncode == 0, done.stderr
+        run = rig.site.newest_run()["id"]
+        wait_until(lambda: rig.site.lines(run).count("ready") == 2 or rig.site.run(run)["cause"], 300, 0.5)
+    code = "import app, os, sys; print(os.environ['NODE_RANK'], len(sys.stdin.read()))"
+    done = rig.site.cli("exec", run, "--rank", "1", "--", "python", "-c", code, stdin="x" * 1_000_000)
+    assert done.stdout == "1 1000000\n", done.stderr + rig.site.run(run)["cause"]
+    assert rig.site.cli("stack", run).stdout.startswith("2 ranks wait in main (__init__.py:3).")
+    shell = pexpect.spawn(POOLDECK[0], [*POOLDECK[1:], "shell", run], env=rig.site.env(), timeout=60)
+    shell.expect(r"\[task\]")
+    shell.sendline("exit $((SLURM_PROCID + 7))")
+    assert shell.wait() == 7
+    rig.site.post(f"runs/{run}/cancel/")
+    rig.site.wait_for(run, "cancelled", 120)

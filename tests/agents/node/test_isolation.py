@@ -84,6 +84,22 @@ def test_users_without_a_mapped_account_cannot_reach_each_others_files_or_proces
 
 
 @needs_root
+def test_an_entry_has_the_tasks_account_and_no_task_reaches_anothers_entrance(node_home, site):
+    start_isolated(site, node_home)
+    run = site.post("jobs/", command=["sh", "-c", "echo $(id -u; cat /proc/self/cgroup | cksum); sleep 600"], cpus=0.1)[
+        "id"
+    ]
+    inside = site.cli(
+        "exec", site.wait_for(run, "running")["id"], "--", "sh", "-c", "echo $(id -u; cat /proc/self/cgroup | cksum)"
+    )
+    assert inside.stdout.strip() == site.wait_for_line(run, "")
+    knock = f"import socket; s = socket.socket(socket.AF_UNIX); s.connect('\\0pooldeck-{site.attempt(run)['id']}'); print(s.recv(1))"
+    assert run_shell(site, f'/usr/bin/python3 -c "{knock}"', token_of_colleague(site)) == ["b''"]
+    site.post(f"runs/{run}/cancel/")
+    site.wait_for(run, "cancelled")
+
+
+@needs_root
 def test_a_job_that_began_under_nobody_finds_its_checkpoint_after_the_node_stops_sharing(node_home, site):
     agent = start_isolated(site, node_home, "--task-account", "nobody")
     script = f"""cat "$OUTPUT_PATH/saved" && exit; id -un | tee "$OUTPUT_PATH/saved"

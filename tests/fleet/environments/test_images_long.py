@@ -222,3 +222,12 @@ def test_metaflows_own_decorators_work_on_pools_and_ours_without_a_server(site, 
     alone = UserFlow(site, STEPS, "Alone", DECLARED)
     alone.run("--environment=anaconda", "run", POOLDECK_METAFLOW="off")
     assert alone.ask("run.data.seen[:2]", POOLDECK_METAFLOW="off") == ["1.17.0", "3.12"]
+
+
+def test_a_command_enters_the_container_with_the_tasks_secrets(site):
+    run = run_in(site, site.base, "echo ready; sleep 600", variables={"API_KEY": "k3y-value-123456", "PLAIN": "a b"})
+    site.wait_for_line(run, "ready")
+    done = site.cli("exec", run, "--", "sh", "-c", 'echo "$MADE $API_KEY $PLAIN $PWD"')
+    assert done.stdout == f"by-the-image k3y-value-123456 a b {site.attempt(run)['work_dir']}\n", done.stderr
+    site.post(f"runs/{run}/cancel/")
+    site.wait_for(run, "cancelled")
