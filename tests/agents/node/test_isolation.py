@@ -93,7 +93,8 @@ def test_an_entry_has_the_tasks_account_and_no_task_reaches_anothers_entrance(no
         "exec", site.wait_for(run, "running")["id"], "--", "sh", "-c", "echo $(id -u; cat /proc/self/cgroup | cksum)"
     )
     assert inside.stdout.strip() == site.wait_for_line(run, "")
-    knock = f"import socket; s = socket.socket(socket.AF_UNIX); s.connect('\\0pooldeck-{site.attempt(run)['id']}'); print(s.recv(1))"
+    address = f"\\0pooldeck-{site.attempt(run)['id']}"
+    knock = f"import socket; s = socket.socket(socket.AF_UNIX); s.connect('{address}'); print(s.recv(1))"
     assert run_shell(site, f'/usr/bin/python3 -c "{knock}"', token_of_colleague(site)) == ["b''"]
     site.post(f"runs/{run}/cancel/")
     site.wait_for(run, "cancelled")
