@@ -20,6 +20,12 @@ from pooldeck.errors import PooldeckError
 from pooldeck.protocol.environments import Declaration
 
 POETRY = ("poetry>=2.2,<3", "poetry-plugin-export>=1.9,<2")
+_LOCK_OPTIONS = {
+    "exclude-newer": ("exclude-newer-span", "exclude-newer"),
+    "resolution": ("resolution-mode",),
+    "prerelease": ("prerelease-mode",),
+    "fork-strategy": ("fork-strategy",),
+}
 
 
 def command_to_renew(lock: Path) -> str:
@@ -52,18 +58,23 @@ def _export_uv(declared: Declaration, folder: Path, env: dict[str, str], fetch_p
     extras = set(map(canonicalize_name, content.get("project", {}).get("optional-dependencies", {})))
     arguments = ["export", "--quiet", "--locked", "--directory", project, "--output-file", folder / "pylock.toml"]
     arguments += [f"--{'extra' if name in extras else 'group'}={name}" for name in declared.extras]
-    wanted = read_toml(lock.parent / PYPROJECT).get("tool", {}).get("uv", {}).get("required-version", "")
+    own, locked = read_toml(lock.parent / PYPROJECT).get("tool", {}).get("uv", {}), read_toml(lock)
+    # The lock's author may have had these in their own settings. Without them, uv would call the lock out of date.
+    for option, keys in _LOCK_OPTIONS.items():
+        given = next(filter(None, map(locked.get("options", {}).get, keys)), None)
+        arguments += [f"--{option}={given}"] if given and option not in own else []
+    wanted = own.get("required-version", "")
     if wanted and not specs.python_specifier(wanted).contains(tools.uv_version()):
         arguments = ["tool", "run", "--quiet", f"uv{'==' * wanted[0].isdigit()}{wanted}", *arguments]
     # uv needs some Python that the project allows, although it runs nothing in it.
-    allowed = SpecifierSet(read_toml(lock).get("requires-python", ""))
+    allowed = SpecifierSet(locked.get("requires-python", ""))
     python = sys.executable if allowed.contains("{}.{}.{}".format(*sys.version_info)) else str(allowed)
     env = {name: value for name, value in env.items() if name != "UV_FROZEN"}
     try:
         try:
             tools.uv(f"Reading {lock.name}", [*arguments, "--python", python], folder, env)
         except PooldeckError as error:
-            if "No interpreter found" not in str(error):
+            if not re.search("No interpreter found|Failed to inspect Python interpreter", str(error)):
                 raise
             tools.uv(f"Reading {lock.name}", [*arguments, "--python", fetch_python()], folder, env)
     except PooldeckError as error:

@@ -86,7 +86,8 @@ def test_a_lock_that_does_not_cover_the_pool_is_refused_with_a_fix_that_works(ap
 def test_the_python_is_one_that_the_lock_has_wheels_for_or_the_pinned_one(app, solve, packages):
     packages.wheel("elderly", "1.0", tag="cp39-cp39-manylinux_2_17_x86_64")
     write(app, {"pyproject.toml": project("app", "elderly", more=uv_index(packages))})
-    uv(app, "lock")
+    # An option that only its author had does not make a lock out of date.
+    uv(app, "lock", "--resolution=lowest")
     assert (solve().python, solve().has_own_python) == ("3.9.19", True)
     write(app, {"pyproject.toml": project("app", "numpy", more=uv_index(packages)), ".python-version": "3.13\n"})
     uv(app, "lock")
