@@ -41,7 +41,7 @@ function tick(value, step = value) {
 }
 
 export function formatPosition(axis, x) {
-  return axis === "time" ? clock(x) : axis === "elapsed" ? duration(x) : `step ${formats.number(x)}`;
+  return axis === "time" ? clock(x) : axis === "elapsed" ? duration(x) : `${axis.replace("metrics.", "")} ${formats.number(x)}`;
 }
 
 function xLabel(axis, x, step) {
@@ -76,7 +76,7 @@ export function frame(element, { axis, log, unit, ranges, onDraw }) {
         size: 28,
         space: 84,
         grid: { show: false },
-        ...(isReading ? {} : { incrs: axis === "step" ? WHOLE_STEPS : TIME_STEPS }),
+        ...(isReading || axis.startsWith("metrics.") ? {} : { incrs: axis === "step" ? WHOLE_STEPS : TIME_STEPS }),
         values: (_plot, splits, _axis, _space, step) => splits.map((x) => xLabel(axis, x, step)),
       },
       {

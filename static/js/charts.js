@@ -28,8 +28,35 @@ class Chart {
   #pauseMs = RELOAD_PAUSE_MS;
 
   constructor(element, group) {
-    Object.assign(this, { group, kind: element.dataset.kind, name: element.dataset.name });
-    this.plot = new Plot(element, group);
+    const { kind, name, json = "{}" } = element.dataset;
+    const panel = JSON.parse(json);
+    Object.assign(this, { group, kind, name, metrics: panel.metrics });
+    this.viewer = panel.x || panel.log ? this.#withOwnView(panel) : group;
+    this.plot = new Plot(element, this.viewer);
+  }
+
+  /** Stand in for the group, for a panel that has its own scale, or its own axis with its own zoom and cursor. */
+  #withOwnView({ x, log }) {
+    const { group } = this;
+    const own = { ...(log && { log }), ...(x && { axis: x, zoom: null }) };
+    const change = (changes) => {
+      Object.assign(own, changes);
+      this.invalidate(true);
+    };
+    return {
+      get view() { return { ...group.view, ...own }; },
+      get runs() { return group.runs; },
+      get highlighted() { return group.highlighted; },
+      highlight: (run) => group.highlight(run),
+      change: x ? change : (changes) => group.change(changes),
+      pointAt: (place) => (x ? this.plot : group).pointAt(place),
+      hasOwnAxis: Boolean(x),
+    };
+  }
+
+  /** Return whether the lines need more than one stored series each, so that only the server can extend them. */
+  get isComputed() {
+    return Boolean(this.metrics) || this.viewer.view.axis.startsWith("metrics.");
   }
 
   close() {
@@ -50,7 +77,7 @@ class Chart {
     if (!this.#isOutdated || !this.isVisible || this.#pendingDeltas || document.hidden) return;
     this.#isOutdated = false;
     this.#pendingDeltas = [];
-    const request = () => [this.group.getAttribute("source"), this.group.query(this)];
+    const request = () => [this.group.getAttribute(this.isComputed ? "lines" : "source"), this.group.query(this)];
     const [[source, query], started] = [request(), performance.now()];
     const answer = await getJson(source, query);
     if (this.#isClosed) return;
@@ -72,6 +99,7 @@ class Chart {
   }
 
   receive(delta) {
+    if (this.isComputed) return this.invalidate();
     const points = delta.series?.[`${this.kind}:${this.name}`];
     if (delta.series && !points) return;
     if (points?.reload) return this.invalidate();
@@ -99,12 +127,15 @@ function positions({ step, position, time, origin }, axis) {
 }
 
 function lineOf(series, axis) {
+  const last = series.last.map(Number);
+  if (series.x) return { ...series, last };
+  const resumes = series.resumes?.map(({ position, time }) => (axis === "step" ? position : time - series.origin));
   // A sweep's tasks are drawn like separate runs.
-  return { ...series, run: series.run ?? series.task, x: positions(series, axis), last: series.last.map(Number) };
+  return { ...series, run: series.run ?? series.task, x: positions(series, axis), last, resumes };
 }
 
 class LiveCharts extends HTMLElement {
-  static observedAttributes = ["topics", "source"];
+  static observedAttributes = ["topics", "source", "lines"];
   #charts = new Map();
   #isOfReadings = this.hasAttribute("readings");
   #topics = new TopicSet((message) => this.#each((chart) => (message.type === "snapshot" ? chart.invalidate() : chart.receive(message))));
@@ -123,7 +154,8 @@ class LiveCharts extends HTMLElement {
     });
     this.addEventListener("submit", (event) => {
       event.preventDefault();
-      saveInUrl({ q: event.target.elements.q.value.trim(), page: null, group: null });
+      const { q, charts } = event.target.elements;
+      saveInUrl(q ? { q: q.value.trim(), page: null, group: null } : { charts: charts?.value.trim(), chart_page: null });
       location.reload();
     });
     this.addEventListener("click", ({ target }) => {
@@ -182,9 +214,10 @@ class LiveCharts extends HTMLElement {
     this.#each((chart) => chart.load());
   }
 
-  query({ kind, name }) {
-    const { axis, zoom } = this.view;
-    const buckets = Math.min(BUCKETS, Math.floor(COMPARED_BUCKETS / (this.runs.size || 1)));
+  query({ kind, name, metrics = [name], viewer, isComputed }) {
+    const { axis, zoom } = viewer.view;
+    const buckets = Math.min(BUCKETS, Math.ceil(COMPARED_BUCKETS / (this.runs.size || 1) / metrics.length));
+    if (isComputed) return { metric: metrics, axis, buckets, start: zoom?.[0], end: zoom?.[1] };
     const isOfNode = this.hasAttribute("seconds");
     this.start ??= isOfNode ? this.getAttribute("now") - this.getAttribute("seconds") : null;
     return { name, axis, buckets, kind: isOfNode || this.classList.contains("is-comparing") ? null : kind, start: zoom?.[0] ?? this.start, end: zoom?.[1] };
@@ -204,7 +237,7 @@ class LiveCharts extends HTMLElement {
 
   /** Move every chart's cursor to x, or hide the cursors if x is null. */
   pointAt(x) {
-    this.#each((chart) => chart.isVisible && chart.plot.pointAt(x));
+    this.#each((chart) => chart.isVisible && !chart.viewer.hasOwnAxis && chart.plot.pointAt(x));
   }
 
   highlight(run) {
@@ -229,9 +262,10 @@ class LiveCharts extends HTMLElement {
     const zoom = readFromUrl(this.#isOfReadings ? "period" : "zoom")?.split(",").map(Number);
     const view = { zoom: zoom?.length === 2 && zoom.every(Number.isFinite) && zoom[0] < zoom[1] ? zoom : null };
     if (this.#isOfReadings) return { ...view, axis: "time", log: false, smoothing: 0, hidden: [] };
+    const axis = readFromUrl("axis");
     return {
       ...view,
-      axis: readFromUrl("axis") === "elapsed" ? "elapsed" : "step",
+      axis: axis === "elapsed" || (axis?.startsWith("metrics.") && this.hasAttribute("lines")) ? axis : "step",
       log: readFromUrl("log") === "1",
       smoothing: Math.min(Math.max(Number(readFromUrl("smoothing")) || 0, 0), 0.99),
       hidden: readFromUrl("hidden")?.split(",").map(Number) ?? [],

@@ -22,7 +22,7 @@ document.addEventListener("change", (event) => {
 });
 
 document.addEventListener("formdata", ({ target, formData }) => {
-  if (!target.matches("[data-submit-on-change]")) return;
+  if (!target.matches("[data-submit-on-change]:not([data-sends-empty])")) return;
   for (const name of new Set(formData.keys())) if (!formData.getAll(name).some(Boolean)) formData.delete(name);
 }, true);
 
@@ -39,4 +39,13 @@ document.addEventListener("submit", (event) => {
 addEventListener("pageshow", ({ persisted }) => {
   if (!persisted) return;
   for (const key of document.getElementsByName("form_key")) key.value = crypto.getRandomValues(new Uint32Array(4)).join("-");
+});
+
+// A link in each row of a table would repeat the page's whole query, so these buttons change one parameter.
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("[data-sets]");
+  if (!button) return;
+  const query = new URLSearchParams(location.search);
+  button.value ? query.set(button.dataset.sets, button.value) : query.delete(button.dataset.sets);
+  location.assign(`?${query}`);
 });

@@ -10,7 +10,9 @@ const MODULES = {
   "heat-map": "./heat-map.js",
   "live-log": "./log.js",
   "step-card": "./step-card.js",
-  "step-images": "./images.js",
+  "step-media": "./media.js",
+  "[data-panels]": "./workspace.js",
+  "parallel-chart": "./parallel.js",
   "run-selection": "./selection.js",
   "[data-completes], [data-offers]": "./finder.js",
 };

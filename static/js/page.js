@@ -54,8 +54,13 @@ export function keepCurrent(main) {
   });
   topics.set(main.dataset.topics);
   document.addEventListener("visibilitychange", refresh);
+  document.addEventListener("outdated", invalidate);
   let fallbacks = 0;
   setInterval(() => (++fallbacks % QUIET_FALLBACKS === 0 || !document.getElementById("offline").hidden) && invalidate(), FALLBACK_MS);
+}
+
+export function refreshPage() {
+  document.dispatchEvent(new Event("outdated"));
 }
 
 /** Store part of the view in the page's URL, so that the URL restores it. Falsy values are left out. */
@@ -72,7 +77,10 @@ export function readFromUrl(name) {
 /** Fetch JSON. Return null if the server refuses or cannot be reached; the socket reports outages. */
 export async function getJson(source, query = {}) {
   const url = new URL(source, location.href);
-  for (const [name, value] of Object.entries(query)) if (value != null && value !== "") url.searchParams.set(name, value);
+  for (const [name, value] of Object.entries(query)) {
+    if (Array.isArray(value)) for (const item of value) url.searchParams.append(name, item);
+    else if (value != null && value !== "") url.searchParams.set(name, value);
+  }
   try {
     const response = await fetch(url);
     return response.ok ? await response.json() : null;

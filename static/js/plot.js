@@ -7,6 +7,8 @@ import { formats, setText, distinguishingFormat } from "./format.js";
 import { extent, longestNormalGap, nearest, smoothed, span } from "./lines.js";
 
 const TIP_ROWS = 8;
+// These tell a panel's metrics apart, as in drawing.py.
+const DASHES = [[], [6, 4], [2, 3], [10, 3, 2, 3]];
 const MIN_DRAG_PIXELS = 5;
 // Larger values are not drawn, since computing a scale from them would overflow.
 const MAX_VALUE = 1e300;
@@ -142,8 +144,13 @@ export class Plot {
       ctx.globalAlpha *= 1.5;
       ctx.stroke(band);
       ctx.globalAlpha = isFaded ? 0.25 : 1;
-      ctx.lineWidth = devicePixelRatio * (line.run === highlighted ? 2.25 : this.#shown.length > 20 ? 1 : 1.5);
+      ctx.lineWidth = devicePixelRatio * (line.run === highlighted || runs.get(line.run)?.button.hasAttribute("data-baseline") ? 2.5 : this.#shown.length > 20 ? 1 : 1.5);
+      ctx.setLineDash(DASHES[(line.place ?? 0) % DASHES.length].map((length) => length * devicePixelRatio));
       ctx.stroke(path);
+      ctx.lineWidth = devicePixelRatio;
+      ctx.setLineDash([devicePixelRatio, size]);
+      for (const x of line.resumes ?? []) ctx.stroke(new Path2D(`M${plot.valToPos(x, "x", true)} ${bbox.top}v${bbox.height}`));
+      ctx.setLineDash([]);
       if (!runs.size) ctx.fillStyle = colour("bad");
       for (const [index, x] of xs.entries()) {
         if (line.nonfinite[index]) ctx.fill(new Path2D(`M${x - size} ${bbox.top - 2 * size}h${2 * size}l${-size} ${1.6 * size}z`));
@@ -188,6 +195,7 @@ export class Plot {
       const warnings = [
         this.#shown.some((one) => one.nonfinite.some(Boolean)) && "▼ NaN or Inf",
         log && this.#shown.some((one) => one.min.some((value) => value !== null && value <= 0)) && "≤ 0 not drawn",
+        this.#shown.some((one) => one.resumes?.length) && "┊ resumed",
         isInOrderLogged && "steps repeat: in the order logged",
       ];
       return [...warnings, !isComparing && format(line.last.at(-1))].filter(Boolean).join(" · ");
@@ -239,7 +247,9 @@ export class Plot {
   }
 
   #zoomTo(low, high) {
-    const scale = this.#group.view.axis === "step" ? 1 : 1000;
+    const { axis } = this.#group.view;
+    if (axis.startsWith("metrics.")) return this.#group.change({ zoom: [low, high].map((end) => Number(end.toPrecision(9))) });
+    const scale = axis === "step" ? 1 : 1000;
     this.#group.change({ zoom: [Math.floor(low * scale) / scale, Math.ceil(high * scale) / scale] });
   }
 
@@ -276,6 +286,7 @@ export class Plot {
     const format = distinguishingFormat(rows.map((row) => row.value));
     this.#tip.replaceChildren(...rows.sort((a, b) => b.value - a.value).map(({ line, index, run }) => {
       const notes = this.#notes(line, index, formats.number);
+      if (this.#shown.some(({ place }) => place)) notes.unshift(line.name);
       if (line.position) notes.unshift(formatPosition("step", line.step[index]));
       const row = Object.assign(document.createElement("p"), { className: `run-label${run === this.#group.highlighted ? " is-nearest" : ""}` });
       row.append(...this.#group.runs.get(run).button.cloneNode(true).childNodes, Object.assign(document.createElement("b"), { textContent: logged(line, index, format) }));

@@ -9,7 +9,7 @@ import { getJson } from "./page.js";
 const COMPARED_RUNS = 100;
 const BULK_RUNS = 10000;
 const NAMED_RUNS = 100;
-const LAYOUT_PARAMS = ["sort", "page", "column", "group"];
+const LAYOUT_PARAMS = ["sort", "page", "column", "group", "layout", "view", "baseline", "panels", "charts", "chart_page", "smoothing", "log", "axis", "zoom", "hidden"];
 const PREFIX = "selection?";
 
 const boxes = () => [...document.querySelectorAll("[data-pick]")];

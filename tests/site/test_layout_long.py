@@ -13,8 +13,8 @@ PAGES = [
         "/runs/?group=flow",
         "/settings/storage/",
     ),
-    *(f"/runs/2/{tab}" for tab in ("", "charts/", "images/", "logs/", "files/", "files/1/", "code/")),
-    *(f"/runs/compare/{tab}?runs=1,2" for tab in ("", "differences/", "scatter/", "images/")),
+    *(f"/runs/2/{tab}" for tab in ("", "charts/", "media/", "logs/", "files/", "files/1/", "code/")),
+    *(f"/runs/compare/{tab}?runs=1,2" for tab in ("", "differences/", "scatter/", "media/")),
     *(
         "/compute/pools/",
         "/compute/queue/",

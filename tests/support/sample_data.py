@@ -16,6 +16,10 @@ from PIL import Image
 from pooldeck.protocol.batch import Batch
 from pooldeck.protocol.environments import Declaration, Lock, Package, Target
 from pooldeck_server.fleet.pools.joining import create_join_token
+from pooldeck_server.tracking.reports import actions as reports
+from pooldeck_server.tracking.reports import content as report_content
+from pooldeck_server.tracking.workspace import saved_views
+from tests.support import media
 from tests.support.cluster import GIB, api_of, api_with, columns
 from tests.support.fake_flow import FakeFlow, content
 from tests.support.traces import paused, training
@@ -101,7 +105,15 @@ class SampleData:
         script.print("a warning", stream=1)
         self.file = accepted(script.upload(f"{PRIVATE}/weights.bin", bytes(range(256)), self.api))
         accepted(script.upload("samples", picture(), self.api, kind="image", step=3))
+        media.log_table(script, "eval", ["id", "answer"], [[1, PRIVATE], [2, None]])
+        media.log(script, "notes", "text", text=f"**{PRIVATE}**", is_markdown=True)
+        media.log(script, "weights", "histogram", counts=[1, 5, 2], edges=[-1, 1])
         script.exit(seconds=1200)
+        panels = [{"metrics": ["loss"]}, {"type": "media", "name": "samples"}, {"type": "table", "name": "eval"}]
+        text = "".join(report_content.block_of({**panel, "runs": [script.number]}) for panel in panels)
+        self.report = reports.create(self.owner, script.row.project, f"{PRIVATE} report", f"# Results\n\n{text}")
+        report_content.set_frozen(self.owner, self.report, True, self.cluster.now)
+        self.view = saved_views.save(self.owner, f"{PRIVATE} view", script.row.project, "baseline=1")
 
     def _add_flow(self):
         flow = self.flow = FakeFlow(self.cluster, api=self.api, flow="Flow")

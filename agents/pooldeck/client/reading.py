@@ -13,33 +13,47 @@ from pooldeck.client.api import Api, run_path, with_query
 from pooldeck.client.config import current_sign_in
 from pooldeck.client.hashing import sha256_of
 from pooldeck.errors import PooldeckError
+from pooldeck.protocol import media, tables
 from pooldeck.protocol.names import check_file_name
 from pooldeck.protocol.params import flattened
+
+STATISTICS = ("last", "min", "max", "mean", "count")
+_TIMES = ("created_at", "started_at", "ended_at", "logged_at", "artifacts_expired_at")
 
 
 class Rows(List[Dict[str, Any]]):
     """A list of dicts that can be turned into a DataFrame."""
 
-    def to_pandas(self) -> Any:
-        """Return a DataFrame. For runs, each parameter and metric gets a `params.` or `metrics.` column."""
+    def to_pandas(self, statistics: str | Iterable[str] = "last") -> Any:
+        """Return a DataFrame. For runs, each parameter and metric gets a `params.` or `metrics.` column.
+
+        `statistics` are any of last, min, max, mean and count. The others' columns are like `min(metrics.loss)`.
+        """
+        wanted = [statistics] if isinstance(statistics, str) else list(statistics)
+        if unknown := [name for name in wanted if name not in STATISTICS]:
+            raise PooldeckError(f"There is no statistic {unknown[0]!r}. Choose from {', '.join(STATISTICS)}.")
         try:
             import pandas as pd
         except ImportError:
             raise PooldeckError("`to_pandas` needs pandas. Run `pip install pandas`.") from None
-        frame = pd.DataFrame(map(_flat, self))
+        frame = pd.DataFrame(_flat(row, wanted) for row in self)
         for column in frame.columns:
-            if column.endswith("_at") and "." not in column:
+            if column in _TIMES:
                 frame[column] = pd.to_datetime(frame[column].map(pd.Timestamp), utc=True)
         return frame
 
 
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    if "summary" not in row:
+def _flat(row: dict[str, Any], statistics: list[str]) -> dict[str, Any]:
+    if not isinstance(row.get("summary"), dict):
         return row
     return {
         **{key: value for key, value in row.items() if key not in ("params", "summary")},
         **dict(flattened(row["params"], "params.")),
-        **{f"metrics.{name}": summary["last"] for name, summary in row["summary"].items()},
+        **{
+            f"metrics.{name}" if statistic == "last" else f"{statistic}(metrics.{name})": summary[statistic]
+            for name, summary in row["summary"].items()
+            for statistic in statistics
+        },
     }
 
 
@@ -93,6 +107,23 @@ class Reader:
             {"name": n, "step": int(s), "time": float(t), "value": float(v), "task": task, "attempt": int(attempt)}
             for n, s, t, v, task, attempt in rows
         )
+
+    def media(self, run: object, name: str | None = None, step: int | None = None, kind: str | None = None) -> Rows:
+        """List a run's media by name and step. Each row has `name`, `kind`, `step`, and the keys of its content."""
+        found = self._api.collect(f"{_path_of(run)}media/", name=name, step=step, kind=kind)["results"]
+        return Rows({**{key: one[key] for key in one if key != "content"}, **one["content"]} for one in found)
+
+    def table(self, run: object, name: str, step: int | None = None) -> Rows:
+        """Return a table's rows as dicts. Without `step`, the last table of that name is read.
+
+        A cell with media has the text "KIND:FILE". `download(run, FILE)` saves it.
+        """
+        if not (found := self.media(run, name, step, media.TABLE)):
+            raise PooldeckError(f"The run has no table named {name!r} at that step. `media(run)` lists them.")
+        with tempfile.TemporaryDirectory() as scratch, self.download(run, found[-1]["file"], scratch).open(
+            "rb"
+        ) as file:
+            return Rows(dict(zip(found[-1]["columns"], row)) for row in tables.read(file, found[-1]["types"]))
 
     def artifacts(self, run: object) -> Rows:
         """List the run's files and images."""

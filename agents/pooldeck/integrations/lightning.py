@@ -6,9 +6,11 @@ import importlib
 import importlib.util
 import sys
 import uuid
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from pooldeck.integrations.loop_run import LoopRun
+from pooldeck.sdk.notices import never_raises
 from pooldeck.sdk.run import Run
 
 if TYPE_CHECKING:
@@ -25,10 +27,15 @@ else:
 
 
 class PooldeckLogger(Logger):
-    """Logs a Trainer's run. It takes the arguments of `pooldeck.init`. As usual in Lightning, only rank 0 logs."""
+    """Logs a Trainer's run. It takes the arguments of `pooldeck.init`. As usual in Lightning, only rank 0 logs.
 
-    def __init__(self, flow: str | None = None, **options: Any) -> None:
+    With `checkpoints=True`, each file that a ModelCheckpoint saves is stored with the run.
+    """
+
+    def __init__(self, flow: str | None = None, *, checkpoints: bool = False, **options: Any) -> None:
         super().__init__()
+        self._stores_checkpoints = checkpoints
+        self._stored: dict[str, int] = {}
         self._flow = flow
         # The id is made now, so that it stays the same after `ddp_spawn` copies the logger, and for `test` after `fit`.
         self._loop = LoopRun({"flow": flow, **options}, str(uuid.uuid4()))
@@ -55,6 +62,14 @@ class PooldeckLogger(Logger):
 
     def log_image(self, key: str, images: Sequence[Any], step: int | None = None) -> None:
         self.experiment.log_image(key, images, step)
+
+    @never_raises
+    def after_save_checkpoint(self, callback: Any) -> None:
+        paths = (*callback.best_k_models, callback.best_model_path, callback.last_model_path)
+        for path in map(Path, filter(None, paths if self._stores_checkpoints else ())):
+            if path.exists() and self._stored.get(str(path)) != (saved_at := path.stat().st_mtime_ns):
+                self._stored[str(path)] = saved_at
+                self.experiment.log_file(path, f"checkpoints/{path.name}")
 
     def finalize(self, status: str) -> None:
         # Lightning passes "failed" while it is still handling the exception.

@@ -1,11 +1,17 @@
-"""The callback for Hugging Face Transformers. Use it as `Trainer(callbacks=[PooldeckCallback()])`."""
+"""The callback for Hugging Face Transformers. Use it as `Trainer(callbacks=[PooldeckCallback()])`.
+
+Transformers has no plug-in point, so `report_to="pooldeck"` works only once this module is imported.
+"""
 
 from __future__ import annotations
 
+import os
 import uuid
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from pooldeck.integrations.loop_run import LoopRun
 from pooldeck.sdk.notices import never_raises
@@ -23,9 +29,13 @@ def _metric_name(key: str) -> str:
 
 
 class PooldeckCallback(TrainerCallback):
-    """Logs a Trainer's run. It takes the arguments of `pooldeck.init`. Only rank 0 logs."""
+    """Logs a Trainer's run. It takes the arguments of `pooldeck.init`. Only rank 0 logs.
 
-    def __init__(self, flow: str | None = None, **options: Any) -> None:
+    With `checkpoints=True`, or POOLDECK_CHECKPOINTS=1, each checkpoint is stored with the run.
+    """
+
+    def __init__(self, flow: str | None = None, *, checkpoints: bool | None = None, **options: Any) -> None:
+        self._stores_checkpoints = os.environ.get("POOLDECK_CHECKPOINTS") == "1" if checkpoints is None else checkpoints
         self._options = {"flow": flow, **options}
         self._loop = LoopRun(self._options, str(uuid.uuid4()))
         self._is_training = self._has_trained = False
@@ -60,9 +70,21 @@ class PooldeckCallback(TrainerCallback):
             if not self._is_training:
                 self._loop.close()
 
+    @never_raises
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._stores_checkpoints and state.is_world_process_zero:
+            name = f"checkpoint-{state.global_step}"
+            # A hyperparameter search gives each trial a folder.
+            places = [Path(args.output_dir, name), *Path(args.output_dir).glob(f"run-*/{name}")]
+            newest = max(filter(Path.is_dir, places), key=lambda folder: folder.stat().st_mtime)
+            self._loop.open().log_file(newest, name, state.global_step)
+
     def on_predict(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
         self.on_log(args, state, control, metrics)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_training = False
         self._loop.close()
+
+
+INTEGRATION_TO_CALLBACK["pooldeck"] = PooldeckCallback

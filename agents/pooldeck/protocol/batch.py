@@ -140,6 +140,8 @@ class Batch:
     unknown_keys: List[str] = field(default_factory=list)
     # These metrics follow those in `metrics`.
     rows: Optional[Rows] = None
+    # Each is parsed separately as a `media.Record`.
+    media: List[Dict[str, Any]] = field(default_factory=list)
 
     @property
     def has_points(self) -> bool:
@@ -152,7 +154,7 @@ class Batch:
     def record_count(self) -> int:
         points = sum(len(column.values) for column in (*self.metrics.values(), *self.reading_points()))
         points += len(self.rows.values) if self.rows else 0
-        return len(self.lines.texts) + len(self.descriptions) + len(self.unknown) + points
+        return len(self.lines.texts) + len(self.descriptions) + len(self.unknown) + len(self.media) + points
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,7 @@ class _Header:
     unknown: List[Any] = field(default_factory=list)
     origin_us: int = 0
     rows: Optional[_RowSizes] = None
+    media: List[Dict[str, Any]] = field(default_factory=list)
 
 
 _HEADER_KEYS = frozenset(one.name for one in dataclasses.fields(_Header))
@@ -229,7 +232,7 @@ def decode(body: bytes) -> Batch:
     lines = _take_lines(header.lines, arrays)
     _check_range(lines.times_ms, 0, limits.ELAPSED_SECONDS * 1000, "time")
     plain = {name: getattr(header, name) for name in _PLAIN_FIELDS}
-    plain.update((name, plain[name].copy()) for name in ("open_lines", "facts", "descriptions", "unknown"))
+    plain.update((name, plain[name].copy()) for name in ("open_lines", "facts", "descriptions", "unknown", "media"))
     return Batch(metrics, readings, lines, **plain, unknown_keys=list(layout.unknown_keys), rows=rows)
 
 

@@ -26,9 +26,9 @@ _MIN_WORD_CHARS = 8
 _MIN_START_CHARS = 4
 
 _COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
-_PREFIXES = ("pd[ujnstr]_", "hf_", "gh[pousr]_", "github_pat_", "glpat-", "sk-", "xox[abprs]-", "wandb_v1_")
+_PREFIXES = ("pd[ujnstrl]_", "hf_", "gh[pousr]_", "github_pat_", "glpat-", "sk-", "xox[abprs]-", "wandb_v1_")
 _TOKEN_FORMATS = re.compile(
-    r"(?<![A-Za-z0-9])(?:pd[ujnstr]_\w{40,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
+    r"(?<![A-Za-z0-9])(?:pd[ujnstrl]_\w{40,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
     r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|wandb_v1_\w{30,}"
     r"|sk-(?:[A-Za-z0-9]{20}|(?:proj|svcacct|admin|ant-[a-z]+\d\d|or-v1|lf)-[\w-]{32}|[\w-]{0,20}?[A-Za-z0-9]{32})[\w-]*)"
     r"|(?<=Bearer )(?![a-z-]{16,23}(?![\w.~+/=-]))[\w.~+/=-]{16,}"

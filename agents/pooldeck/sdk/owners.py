@@ -117,4 +117,4 @@ class TaskSession(Session):
     def _write(self, ended: Ended | None) -> None:
         if known := ended or (exits.end_for_exit_text() if exits.has_exit_text() else None):
             with contextlib.suppress(OSError):
-                task_outbox.write_outcome(self.writer.folder, self._rank, known)
+                task_outbox.write_outcome(self.writer.folder, self.rank, known)

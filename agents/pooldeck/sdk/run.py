@@ -4,18 +4,19 @@ import html
 import itertools
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from pooldeck.delivery.outbox.files import Label
 from pooldeck.delivery.outbox.layout import now_us
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
 from pooldeck.protocol.batch import Ended
-from pooldeck.protocol.records import storable
-from pooldeck.sdk import exits, images, values
+from pooldeck.sdk import exits, values
+from pooldeck.sdk.media import kinds
 from pooldeck.sdk.notices import never_raises, report
 from pooldeck.sdk.open_runs import OpenRun
 from pooldeck.sdk.session import Session
+from pooldeck.sdk.steps import Step
 
 
 class Run:
@@ -37,7 +38,7 @@ class Run:
         return Run, (self.id, self.url, self._session)
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Record numbers. Nested dicts give names with slashes. Without a step, each call takes the next one."""
+        """Record numbers and media. Nested dicts give names with slashes. Without a step, it takes the next one."""
         try:
             if self._session:
                 self._session.log(metrics, step)
@@ -70,17 +71,71 @@ class Run:
         if self._session and description:
             self._session.describe(**description)
 
+    def log_image(self, name: str, image: Any, step: int | None = None, caption: str | Sequence[str] = "") -> None:
+        """Record an array, a tensor, a PIL image, a Matplotlib figure or an image file, or a list or batch of them.
+
+        Like all media, it goes to the last step that was logged, unless a step is given.
+        """
+        self._log_media(name, kinds.Image(image, caption), step)
+
+    def log_histogram(self, name: str, values: Any, step: int | None = None, bins: int = 64) -> None:
+        """Record how the values of an array, a tensor or a list are distributed."""
+        self._log_media(name, kinds.Histogram(values, bins), step)
+
+    def log_text(self, name: str, text: Any, step: int | None = None, markdown: bool = False) -> None:
+        self._log_media(name, kinds.Text(text, markdown), step)
+
+    def log_table(
+        self, name: str, rows_or_frame: Any, step: int | None = None, columns: Sequence[str] | None = None
+    ) -> None:
+        """Record a DataFrame, dicts, a dict of columns, or rows with the names of their `columns`."""
+        self._log_media(name, kinds.Table(rows_or_frame, columns), step)
+
+    def log_audio(
+        self, name: str, audio: Any, step: int | None = None, sample_rate: int | None = None, caption: str = ""
+    ) -> None:
+        """Record an audio file, or samples with their rate."""
+        self._log_media(name, kinds.Audio(audio, sample_rate, caption), step)
+
+    def log_video(self, name: str, video: Any, step: int | None = None, fps: float = 10, caption: str = "") -> None:
+        """Record a video file, or frames that are each like an image."""
+        self._log_media(name, kinds.Video(video, fps, caption), step)
+
+    def log_html(self, name: str, html: Any, step: int | None = None) -> None:
+        """Record a page, which is shown in a sandbox without network access."""
+        self._log_media(name, kinds.Html(html), step)
+
+    def log_confusion_matrix(
+        self, name: str, labels: Any, predictions: Any, step: int | None = None, classes: Sequence[str] | None = None
+    ) -> None:
+        """Record how often each class was taken for each other. A prediction is a label, or a row of scores."""
+        self._log_media(name, kinds.Classified("confusion_matrix", labels, predictions, classes), step)
+
+    def log_pr_curve(
+        self, name: str, labels: Any, scores: Any, step: int | None = None, classes: Sequence[str] | None = None
+    ) -> None:
+        """Record precision against recall. An item has the positive class's score, or one score for each class."""
+        self._log_media(name, kinds.Classified("pr_curves", labels, scores, classes), step)
+
+    def log_roc_curve(
+        self, name: str, labels: Any, scores: Any, step: int | None = None, classes: Sequence[str] | None = None
+    ) -> None:
+        """Record the ROC curve. The arguments are those of `log_pr_curve`."""
+        self._log_media(name, kinds.Classified("roc_curves", labels, scores, classes), step)
+
     @never_raises
-    def log_image(self, name: str, image: Any, step: int | None = None, caption: str = "") -> None:
-        """Record an array, a tensor, a PIL image, a Matplotlib figure or an image file, by default at the last step."""
-        if isinstance(image, (list, tuple)):
-            for index, one in enumerate(image):
-                self.log_image(f"{name}/{index}", one, step, caption)
-        elif session := self._session:
+    def _log_media(self, name: str, value: kinds.Media, step: Any) -> None:
+        if self._session:
             given = None if step is None else values.step_of(step)
-            content, words = images.content_of(image), storable(str(caption))[: limits.CAPTION_CHARS]
-            free_name, at = session.image_steps.place(str(name), given, session.latest_step)
-            session.stage(Label(free_name, "image", now_us(), at.number, at.is_counted, words, at.floor), content)
+            self._session.log_media(str(name), value, None if given is None else Step(given))
+
+    @never_raises
+    def watch(self, model: Any, every: int = 100, weights: bool = True, gradients: bool = True) -> None:
+        """Record histograms and norms of a torch model's trained parameters, once in `every` steps of its optimizer."""
+        from pooldeck.sdk.media.watching import Watcher
+
+        if self._session and not self._session.rank:
+            Watcher(self._session, model, every, ["weights"] * weights + ["gradients"] * gradients)
 
     @never_raises
     def log_file(self, path: str | os.PathLike[str], name: str | None = None, step: int | None = None) -> None:
@@ -128,6 +183,13 @@ class Run:
 
     def _repr_html_(self) -> str | None:
         return self.url and f'Pooldeck run <a href="{html.escape(self.url)}" target="_blank">{self.id}</a>'
+
+    @never_raises
+    def _ipython_display_(self) -> None:
+        from pooldeck.sdk import notebooks
+
+        session = self._session
+        notebooks.show(self.id, self._repr_html_() or self.id, lambda: not session or session.is_over)
 
 
 class Guest(Run):

@@ -6,18 +6,19 @@ import contextlib
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from pooldeck.delivery.outbox import files, layout
 from pooldeck.delivery.outbox.layout import COUNTED_METRICS, FLOORED_METRICS, METRICS, now_ns
 from pooldeck.delivery.outbox.writer import OutboxWriter, by_record, points_packer
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.batch import Ended, is_success
-from pooldeck.protocol.limits import FILE_NAME_CHARS, INTEGER
+from pooldeck.protocol.limits import FILE_NAME_CHARS, INTEGER, METRIC_NAME_CHARS
 from pooldeck.protocol.names import check_file_name, one_line
 from pooldeck.protocol.ranked import with_rank
 from pooldeck.sdk import console, sources, stop_signals, values
-from pooldeck.sdk.steps import ImageSteps, Step
+from pooldeck.sdk.notices import report
+from pooldeck.sdk.steps import MediaSteps, Step
 
 POLL_EVERY_US = 3_000_000
 MAX_PACKERS = 256
@@ -36,8 +37,8 @@ class Session:
         self.origin_us = layout.now_us()
         # When a metric was last logged, or 0 if none has been.
         self.logged_us = 0
-        self.image_steps = ImageSteps()
-        self._rank, self._shares_outbox = rank, shares_outbox
+        self.media_steps = MediaSteps()
+        self.rank, self._shares_outbox = rank, shares_outbox
         # The number of calls without a step, and the step after the highest so far. Neither ever decreases.
         self._counted = self._floor = 0
         # The step of the latest call, if the script gave it.
@@ -64,12 +65,12 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: vars(self)[name] for name in ("_counted", "_floor", "_given", "is_over", "start_folder", "_pid")}
-        return Session, (self.writer.folder, self.defers, self._rank, self._shares_outbox), state
+        return Session, (self.writer.folder, self.defers, self.rank, self._shares_outbox), state
 
     def continue_from(self, earlier: Session) -> None:
         """Continue the step numbers of an earlier session that wrote to the same attempt."""
         self._counted, self._floor, self._given = earlier._counted, earlier._floor, earlier._given
-        self.image_steps = earlier.image_steps
+        self.media_steps = earlier.media_steps
 
     def log(self, metrics: Any, step: Any) -> None:
         """Write one step's metrics to the outbox.
@@ -117,33 +118,62 @@ class Session:
             return None
 
     def _log_checked(self, kind: int, step: int, metrics: Any, floor: int = 0) -> None:
-        self._check_open()
+        self.check_open()
         if not hasattr(metrics, "items"):
             raise PooldeckError('`log` takes a dict, such as {"loss": 0.42}.')
-        found = values.metrics_of(metrics)
-        names = [with_rank(name, self._rank) for name in found] if self._shares_outbox else list(found)
+        others: dict[str, Any] = {}
+        found = values.metrics_of(metrics, others)
+        names = self._ranked(found)
         is_plain = all(type(name) is str and isinstance(value, (float, int)) for name, value in metrics.items())
         if not floor and is_plain and list(found) == list(metrics):
             if len(self._packers) + len(found) // layout.RECORD_NAMES >= MAX_PACKERS:
                 self._packers.clear()
             self._packers.update(zip(by_record(tuple(found)), map(points_packer, by_record(names))))
         self.writer.points(kind, step, names, list(found.values()), floor)
+        for name, value in others.items():
+            self.log_media(name, value, Step(step, kind != METRICS, floor))
         if floor and self.logged_us > self._poll_at_us:
             self.poll()
 
+    def _ranked(self, names: Iterable[str]) -> list[str]:
+        return [with_rank(name, self.rank) for name in names] if self._shares_outbox else list(names)
+
+    def add_points(self, metrics: dict[str, float], step: Step) -> None:
+        """Write metrics without counting a step, for what is logged beside the script's own calls."""
+        found = values.metrics_of(metrics, {})
+        kind = FLOORED_METRICS if step.floor else COUNTED_METRICS if step.is_counted else METRICS
+        self.writer.points(kind, step.number, self._ranked(found), list(found.values()), step.floor)
+
+    def log_media(self, name: str, value: Any, step: Step | None) -> None:
+        # Most scripts log only numbers, and need not load this.
+        from pooldeck.sdk.media import recording
+
+        try:
+            recording.record(self, name, value, step)
+        except Exception as error:
+            report(f"Logging {name[:80]!r}", error)
+
+    def add_media(self, name: str, kind: str, content: Any, step: Step | None) -> None:
+        """Write a record whose content is one of the dataclasses of `protocol.media`."""
+        if not 0 < len(name) <= METRIC_NAME_CHARS:
+            raise PooldeckError(f"{name[:80]!r} is left out: a name has 1 to {METRIC_NAME_CHARS} characters.")
+        at = self.media_steps.place(name, step, self.latest_step)
+        own_name = f"rank-{self.rank}/{name}" if self.rank else name
+        self.writer.media({"name": own_name, "kind": kind, "step": at, "content": content})
+
     def describe(self, **description: Any) -> None:
-        self._check_open()
+        self.check_open()
         self.writer.note("description", {**description, "defers": self.defers})
 
-    def stage(self, label: files.Label, source: Path | bytes) -> None:
-        self._check_open()
+    def stage(self, label: files.Label, source: Path | bytes, is_final: bool = False) -> None:
+        self.check_open()
         check_file_name(label.name)
         # A worker's files, such as checkpoints, count as the run's. Its images are kept apart from other workers'.
         worker = f"worker-{os.getpid()}" if label.kind == "image" and not self.is_own else ""
-        parts = (f"rank-{self._rank}" if self._rank else "", worker, label.full_name or label.name)
+        parts = (f"rank-{self.rank}" if self.rank else "", worker, label.full_name or label.name)
         full_name = one_line("/".join(filter(None, parts)))[-FILE_NAME_CHARS:].lstrip("/")
         try:
-            files.stage(self.writer.folder, dataclasses.replace(label, full_name=full_name), source)
+            files.stage(self.writer.folder, dataclasses.replace(label, full_name=full_name), source, is_final)
         except OSError as error:
             self.writer.note("dropped", 1)
             raise PooldeckError(f"{label.name!r} is not logged: {error.strerror or error}.") from None
@@ -177,6 +207,6 @@ class Session:
     def _report(self, ended: Ended | None, is_provisional: bool) -> None:
         pass
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.is_over:
             raise PooldeckError("The run has finished, so this is not logged. `pooldeck.init(id=run.id)` resumes it.")

@@ -1,4 +1,4 @@
-"""Chooses the step of a point or an image when the script gives none."""
+"""Chooses the step of media when the script gives none."""
 
 from __future__ import annotations
 
@@ -19,21 +19,24 @@ class Step(NamedTuple):
         return Step(number, self.is_counted, floor if self.floor else 0)
 
 
-class ImageSteps:
-    """Chooses steps and names so that images of one name do not replace each other."""
-
+class MediaSteps:
     def __init__(self) -> None:
         # For each name: its highest step so far, and its last explicit step with how often that was repeated.
         self._highest: dict[str, int] = {}
-        self._repeats: dict[str, tuple[int, int]] = {}
+        self._repeats: dict[str, tuple[Step, int]] = {}
 
-    def place(self, name: str, given: int | None, latest: Step) -> tuple[str, Step]:
-        """Return an image's name and step. The default is the latest free step, and a repeated step gets a new name."""
-        if given is None:
-            step = latest.plus(max(0, self._highest.get(name, -INTEGER) + 1 - max(latest.number, latest.floor)))
-        else:
-            step, (last, count) = Step(given), self._repeats.get(name, (given, 0))
-            self._repeats[name] = (given, count + 1 if last == given else 1)
-        self._highest[name] = max(self._highest.get(name, -INTEGER), step.number, step.floor or -INTEGER)
-        count = 1 if given is None else self._repeats[name][1]
-        return (name if count == 1 else f"{name} ({count})"), step
+    def place(self, name: str, given: Step | None, latest: Step) -> Step:
+        """Return the given step, or else the latest one at which the name has nothing yet."""
+        highest = self._highest.get(name, -INTEGER)
+        step = given or latest.plus(max(0, highest + 1 - max(latest.number, latest.floor)))
+        self._highest[name] = max(highest, step.number, step.floor or -INTEGER)
+        return step
+
+    def place_image(self, name: str, given: Step | None, latest: Step) -> tuple[str, Step]:
+        """Return an image's name and step. At a repeated step it gets a new name, or it would replace the other."""
+        count = 1
+        if given:
+            last, before = self._repeats.get(name, (given, 0))
+            count += before if last == given else 0
+            self._repeats[name] = (given, count)
+        return (name if count == 1 else f"{name} ({count})"), self.place(name, given, latest)

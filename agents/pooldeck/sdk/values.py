@@ -23,6 +23,7 @@ from pooldeck.protocol.params import flattened
 from pooldeck.protocol.records import storable
 from pooldeck.protocol.secret_names import is_secret_name
 from pooldeck.sdk import secrets
+from pooldeck.sdk.media.kinds import as_media
 from pooldeck.sdk.notices import warn_once
 
 _OBJECT_CHARS = 500
@@ -32,14 +33,20 @@ _UNREADABLE = "[unreadable]"
 _good_names: set[str] = set()
 
 
-def metrics_of(given: Mapping[Any, Any], prefix: str = "", depth: int = 1) -> dict[str, float]:
-    """Flatten metrics, joining nested names with slashes. A bad value gets one warning, and the rest is kept."""
+def metrics_of(given: Mapping[Any, Any], media: dict[str, Any], prefix: str = "", depth: int = 1) -> dict[str, float]:
+    """Flatten metrics, joining nested names with slashes, and put text and other media into `media`.
+
+    A bad value gets one warning, and the rest is kept.
+    """
     found: dict[str, float] = {}
     for key, value in given.items():
         name = f"{prefix}{key}"
         if type(value) is not float:
             if isinstance(value, Mapping) and depth < limits.NESTING:
-                found.update(metrics_of(value, f"{name}/", depth + 1))
+                found.update(metrics_of(value, media, f"{name}/", depth + 1))
+                continue
+            if type(value) is not int and (other := as_media(value)):
+                media[name] = other
                 continue
             value = _number(name, value)
         if value is not None and (name in _good_names or (name := _checked_name(name))):
@@ -57,7 +64,7 @@ def _number(name: str, value: Any) -> float | None:
         problem = f"is nested more than {limits.NESTING} deep"
     else:
         problem = f"is not a single number but {type(value).__name__}"
-    advice = "Images go to `log_image`, and text to `update(params=…)`."
+    advice = "Say what it is, as with `pooldeck.Histogram(values)` or `pooldeck.Image(array)`."
     warn_once(f"{name[:80]!r} {problem}, so it is left out. {advice}", about=f"metric {name[:80]}")
     return None
 

@@ -23,6 +23,7 @@ STORAGE = configuration.bucket("POOLDECK_STORAGE")
 DIRECT_UPLOADS = bool(configuration.number("POOLDECK_DIRECT_UPLOADS", 1, lowest=0))
 REDIS_URL = configuration.redis_url("POOLDECK_REDIS_URL")
 ROLES = configuration.roles("POOLDECK_ROLES")
+REPORT_LINKS = bool(configuration.number("POOLDECK_REPORT_LINKS", 1, lowest=0))
 CURRENCY = configuration.currency("POOLDECK_CURRENCY")
 SMTP = configuration.smtp("POOLDECK_SMTP_URL")
 MAIL_FROM = configuration.mail_sender("POOLDECK_MAIL_FROM", is_needed=bool(SMTP))
@@ -81,6 +82,9 @@ INSTALLED_APPS = [
     "pooldeck_server.tracking.logs",
     "pooldeck_server.tracking.kept_batches",
     "pooldeck_server.tracking.files",
+    "pooldeck_server.tracking.media",
+    "pooldeck_server.tracking.workspace",
+    "pooldeck_server.tracking.reports",
     "pooldeck_server.compute.health",
     "pooldeck_server.compute.entry",
     "pooldeck_server.integrations.metaflow",
@@ -114,6 +118,7 @@ BACKGROUND_HANDLERS = [
     "pooldeck_server.tracking.retention.expiry",
     "pooldeck_server.tracking.series.packs.compaction",
     "pooldeck_server.tracking.retention.leftovers",
+    "pooldeck_server.tracking.media.table_cache",
     "pooldeck_server.tracking.runs.bulk",
     "pooldeck_server.tracking.runs.holds",
     "pooldeck_server.tracking.series.sealing",
@@ -152,6 +157,9 @@ TEMPLATES = [
                 "pooldeck_server.fleet.pools.tags",
                 "pooldeck_server.tracking.runs.tags",
                 "pooldeck_server.tracking.search.tags",
+                "pooldeck_server.tracking.media.tags",
+                "pooldeck_server.tracking.workspace.tags",
+                "pooldeck_server.tracking.reports.tags",
             ],
         },
     }
@@ -206,6 +214,7 @@ SPECTACULAR_SETTINGS = {
         "AttemptState": "pooldeck_server.tracking.runs.models.AttemptState",
         "BulkState": "pooldeck_server.tracking.runs.bulk_progress.Stage",
         "RunKind": "pooldeck_server.tracking.runs.models.Run.Kind",
+        "MediaKind": "pooldeck_server.tracking.media.serializers.KINDS",
         "ArtifactKind": "pooldeck_server.tracking.files.models.Artifact.Kind",
     },
     "SWAGGER_UI_DIST": "SIDECAR",

@@ -15,8 +15,11 @@ from pooldeck_server.team.accounts.idempotency import idempotent
 FEATURES = {
     "team": ["accounts", "secrets", "alerts"],
     "fleet": ["pools", "environments"],
-    # Search comes first, since the other features would read the `compare` in runs/compare/ as a run's id.
-    "tracking": ["search", "storage", "runs", "series", "logs", "ingest", "kept_batches", "files", "retention"],
+    # The first ones have addresses such as runs/compare/, in which the others would see a run's id.
+    "tracking": [
+        *("search", "workspace", "reports", "media"),
+        *("storage", "runs", "series", "logs", "ingest", "kept_batches", "files", "retention"),
+    ],
     "compute": ["jobs", "scheduling", "agents", "engines", "entry", "health", "usage"],
     "integrations": ["metaflow"],
     "site": ["pools", "runs"],

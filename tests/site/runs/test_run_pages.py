@@ -11,8 +11,8 @@ from tests.support.cluster import api_of, browser_of, columns
 from tests.support.pages import section_text, text_between
 
 MARKUP = "<script>alert(1)</script>"
-TABS = ["", "charts/", "images/", "logs/", "files/", "code/"]
-COMPARISONS = ["", "differences/", "scatter/", "images/"]
+TABS = ["", "charts/", "media/", "logs/", "files/", "code/"]
+COMPARISONS = ["", "differences/", "scatter/", "media/"]
 
 
 def test_users_text_stays_text_on_every_page(cluster, browser):

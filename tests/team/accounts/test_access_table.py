@@ -24,6 +24,9 @@ from pooldeck_server.fleet.environments.models import Environment
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.site.sockets import routing
 from pooldeck_server.team.accounts import actions as accounts
+from pooldeck_server.tracking.reports import actions as reports
+from pooldeck_server.tracking.reports import files
+from pooldeck_server.tracking.reports.models import Report
 from pooldeck_server.tracking.runs import bulk
 from pooldeck_server.tracking.storage import uploads
 from pooldeck_server.tracking.storage.stores import DiskStore
@@ -91,6 +94,9 @@ class Walk:
         upload = uploads.advance(sample.users["owner"], run.row.project, new_upload, sample.cluster.now)
         owner, now = sample.users["owner"], sample.cluster.now
         dump = stacks.take(owner, run.row, now)
+        # Anyone may open the shared report, so it has nothing private.
+        report, blank = Report.objects.get(pk=sample.report.pk), reports.create(owner, run.row.project, "Open")
+        file = {"sha256": report.kept_files.get().blob.sha256, "type": "image/png"}
         spare_lock = lock_body("2.11.0")
         spare_lock["declaration"]["name"] = "spare/requirements.txt"
         api_of(owner).post("/api/v1/locks/", spare_lock)
@@ -110,6 +116,11 @@ class Walk:
             | {"dump": dump.pk, "stacks_entry": dump.entries.get().uuid, "notebook": notebooks.submit(owner).pk}
             | {"entry": entry.enter(owner, run.row, now, "shell").uuid}
             | {"unused_environment": Environment.objects.get(name="spare/requirements.txt").pk}
+            | {"report": report.pk, "view": sample.view.pk, "shared": reports.create_link(owner, blank, 1, now)}
+            | {
+                "report_file": files.Signed(report, "").url_of(file),
+                "shared_file": files.Signed(blank, "").url_of(file),
+            }
             | {"upload": upload.id, "new_hash": new_upload.sha256}
             | {"bulk_action": bulk.start(sample.users["owner"], "cancel", range(1000, 1200)).id}
             | {"link": accounts.create_sign_in_link(sample.cluster.admin, sample.users["viewer"].user)}

@@ -48,7 +48,7 @@ def test_a_comparison_goes_on_without_a_run_that_has_gone(cluster, browser):
     for _ in range(3):
         cluster.finished({"lr": 1}, {"loss": 1.0})
     cluster.api.delete("/api/v1/runs/2/")
-    for tab in ("", "differences/", "scatter/", "images/"):
+    for tab in ("", "differences/", "scatter/", "media/"):
         assert "Compare 2 runs Show in the table Run 2 is left out" in page_text(
             browser.get(f"/runs/compare/{tab}?runs=1,2,3")
         )

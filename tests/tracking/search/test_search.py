@@ -169,7 +169,7 @@ def test_odd_queries_never_give_a_server_error(cluster, runs, odd):
     for query in queries:
         for path in ("/runs/", "/api/v1/runs/"):
             assert browser.get(path, query).status_code < 500, (path, query)
-    for path in ("compare/", "compare/scatter/", "1/charts/", "1/files/", "1/images/", "1/code/"):
+    for path in ("compare/", "compare/scatter/", "1/charts/", "1/files/", "1/media/", "1/code/"):
         query = dict.fromkeys(("q", "x", "y", "group", "folder", "start", "page"), odd)
         assert browser.get(f"/runs/{path}", {**query, "runs": "1,2,3"}).status_code < 500, path
     assert browser.get("/runs/compare/", {"runs": odd}).status_code in (400, 404)

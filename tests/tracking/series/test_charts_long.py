@@ -104,11 +104,12 @@ def test_runs_are_compared_by_curves_table_scatter_and_images(sweep, visit):
     first, second = (page.locator(f"#dot-{number}").bounding_box() for number in (1, 2))
     assert (second["x"] < first["x"], second["y"] < first["y"]) == (True, True)
 
-    page.get_by_role("link", name="Images").click()
-    expect(page.locator("[data-caption]")).to_have_text(["caption 20", "caption 20 · from step 20"])
+    page.get_by_role("link", name="Media").click()
+    expect(page.locator(".frames .hint")).to_have_text(["caption 20", "caption 20", "From step 20"])
     page.get_by_label("Step of sample").fill("1")
+    page.wait_for_url("**step.sample=10")
     page.reload()
-    expect(page.locator("[data-caption]")).to_have_text(["caption 0 · from step 0", "caption 10"])
+    expect(page.locator(".frames .hint")).to_have_text(["caption 0", "From step 0", "caption 10"])
     expect(page.locator(".frames img").last).to_have_js_property("naturalWidth", 14)
 
 
@@ -132,7 +133,7 @@ def test_a_live_runs_page_gains_charts_and_images_and_a_comparison_follows(site,
     page = visit(site, "/runs/1/charts/")
     expect(chart_named(page, "early").locator("canvas")).to_be_visible()
     (site.folder / "go").touch()
-    for path, changing in ((None, "#group-late .chart-value"), ("/runs/1/images/", "step-images output")):
+    for path, changing in ((None, "#group-late .chart-value"), ("/runs/1/media/", "step-media output")):
         page.goto(site.url + path) if path else None
         expect(page.locator(changing)).to_have_text(re.compile(r"\d"))
         expect(page.locator(changing)).not_to_have_text(page.locator(changing).inner_text())

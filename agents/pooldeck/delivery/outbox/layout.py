@@ -28,6 +28,8 @@ OPEN_LINE = 5
 NOTE = 6
 # This is like COUNTED_METRICS, but its first value has no name and is the lowest allowed step.
 FLOORED_METRICS = 7
+# A JSON object like a `protocol.media.Record`. Its step is a number, whether that is counted, and its floor.
+MEDIA = 8
 
 
 # This clock is the same in every process of a machine. On macOS before Python 3.10, monotonic() is not.

@@ -19,7 +19,7 @@ from pooldeck.protocol.records import Facts, load, parse_object
 # Records become a batch of at most six times their size, which must stay under the protocol's limit.
 READ_BYTES = 512 * 1024
 _POINTS = (layout.METRICS, layout.COUNTED_METRICS, layout.FLOORED_METRICS, layout.READINGS)
-_KNOWN = (*_POINTS, layout.LINES, layout.OPEN_LINE, layout.NOTE)
+_KNOWN = (*_POINTS, layout.LINES, layout.OPEN_LINE, layout.NOTE, layout.MEDIA)
 _TIME_AND_STEP = struct.Struct("<qq")
 _NOTE_KEYS = ("description", "facts", "dropped", "ended")
 
@@ -48,7 +48,7 @@ class OutboxReader:
             position, size_bytes = end, size_bytes + FRAME.size + len(payload)
             try:
                 builder.add(payload)
-            except (ValueError, LookupError, struct.error):
+            except (ValueError, LookupError, TypeError, struct.error):
                 builder.batch.dropped += 1  # This includes the empty payload that stands for damage.
             # A batch has room for only one end and one set of facts.
             if is_unknown or builder.batch.ended or builder.batch.facts:
@@ -108,6 +108,11 @@ class _BatchBuilder:
             lines.texts += texts
         elif kind == layout.OPEN_LINE:
             self.batch.open_lines[STREAMS[number]] = text
+        elif kind == layout.MEDIA:
+            record = parse_object(text)
+            step, is_counted, floor = record["step"]
+            step = min(max(step + self._first_step, floor), limits.INTEGER) if is_counted else step
+            self.batch.media.append({**record, "step": step, "time_ms": self._elapsed_ms(time_us)})
         else:
             self._add_note(note := parse_object(text))
             if unknown := {key: value for key, value in note.items() if key not in _NOTE_KEYS}:

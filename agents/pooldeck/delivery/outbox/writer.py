@@ -75,12 +75,18 @@ class OutboxWriter:
         self.append(_text_payload(layout.OPEN_LINE, STREAMS.index(stream), text), 0)
 
     def note(self, key: str, content: Any) -> None:
-        payload = _note_payload(key, content)
+        # An exit is written even past the outbox's limit.
+        self._append_one(_note_payload(key, content), over_limit=key == "ended")
+
+    def media(self, record: dict[str, Any]) -> None:
+        text = json.dumps(record, ensure_ascii=False, separators=(",", ":"), default=vars)
+        self._append_one(_text_payload(layout.MEDIA, 0, text))
+
+    def _append_one(self, payload: bytes, over_limit: bool = False) -> None:
         if len(payload) > layout.RECORD_BYTES:
             self._dropped += 1
             raise OSError(errno.EFBIG, "The record is too large")
-        # An exit is written even past the outbox's limit.
-        self.append(payload, 1, over_limit=key == "ended")
+        self.append(payload, 1, over_limit)
 
     def append(self, payload: bytes, count: int, over_limit: bool = False) -> None:
         """Append a payload of `count` points or lines. Every `log` call comes here, so it must stay cheap."""

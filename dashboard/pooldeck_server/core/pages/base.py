@@ -8,8 +8,11 @@ from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.http import url_has_allowed_host_and_scheme
+from rest_framework.exceptions import ValidationError
 
 from pooldeck.errors import PooldeckError
+from pooldeck_server.core.api.base import Input
+from pooldeck_server.core.api.exceptions import detail_of
 from pooldeck_server.core.errors import Forbidden, Refused, page_message
 from pooldeck_server.core.pages.editing import EditForm
 
@@ -46,6 +49,14 @@ def cleaned(form: forms.BaseForm) -> dict[str, Any]:
     if not form.is_valid():
         raise Refused(" ".join(f"{name}: {' '.join(map(str, errors))}" for name, errors in form.errors.items()))
     return form.cleaned_data
+
+
+def read_query(request: HttpRequest, kind: type[Input], query: Any = None) -> dict[str, Any]:
+    """Validate the parameters of a page's address with the serializer that the API uses for them."""
+    try:
+        return kind.read_known(request.GET if query is None else query)
+    except ValidationError as error:
+        raise Refused(detail_of(error)) from None
 
 
 def page_of(request: HttpRequest, rows: QuerySet | Sequence[Any], size: int = PAGE_ROWS, name: str = "page") -> Page:

@@ -52,6 +52,7 @@ class Project(models.Model):
     uuid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     name = fields.CharField(max_length=NAME_CHARS, unique=True, validators=[RegexValidator(rf"\A{NAME_PATTERN}\Z")])
     created_at = models.DateTimeField(default=timezone.now)
+    allows_report_links = models.BooleanField(default=True, db_default=True)
 
     def __str__(self) -> str:
         return self.name

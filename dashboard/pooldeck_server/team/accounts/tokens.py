@@ -12,6 +12,7 @@ class Prefix(StrEnum):
     NODE = "pdn_"
     TASK = "pdt_"
     RUNNER = "pdr_"
+    REPORT = "pdl_"
 
 
 def new(prefix: Prefix) -> str:

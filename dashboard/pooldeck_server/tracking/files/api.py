@@ -23,7 +23,8 @@ class RunArtifacts(CallerViewSet):
     def list(self, request: Request, id: str) -> Response:
         choice = serializers.ArtifactChoice.read(request.query_params)
         wanted = {key: value for key, value in choice.items() if not key.startswith("page")}
-        return self.paged(selectors.of_run(bare_run(self.caller, id)).filter(**wanted))
+        found = selectors.of_run(bare_run(self.caller, id)).filter(**wanted)
+        return self.paged(found if wanted.keys() & {"kind", "name"} else found.exclude(kind=Artifact.Kind.MEDIA))
 
     @extend_schema(parameters=[RUN_ID], request=serializers.NewArtifact)
     def link(self, request: Request, id: str) -> Response:

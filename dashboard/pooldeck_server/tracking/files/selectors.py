@@ -1,8 +1,7 @@
-from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import QuerySet
 
 from pooldeck_server.core.database import first_or_404
 from pooldeck_server.team.accounts.caller import Caller
@@ -52,12 +51,6 @@ def listing(run: Run, folder: str) -> list[Entry]:
             entry.count, entry.size_bytes = entry.count + 1, entry.size_bytes + size_bytes
             entry.logged_at = max(entry.logged_at, logged_at)
     return [*folders.values(), *files]
-
-
-def image_names(run_ids: Collection[int]) -> dict[str, str]:
-    """Map each image name to a version string that changes whenever its images do."""
-    images = Artifact.objects.filter(run__in=run_ids, kind=Artifact.Kind.IMAGE).values_list("name")
-    return {name: f"{count}-{at.timestamp()}" for name, count, at in images.annotate(Count("pk"), Max("logged_at"))}
 
 
 def image_steps(run: Run, name: str) -> dict[str, list]:

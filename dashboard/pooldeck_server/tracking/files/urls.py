@@ -9,7 +9,6 @@ API = [
     *viewset_routes("artifacts", api.ArtifactViewSet, "artifact"),
 ]
 PAGES = [
-    path("runs/<run>/images/", views.image_page, name="run-images"),
     path("runs/<run>/files/", views.file_list, name="run-files"),
     path("runs/<run>/files/<int:artifact>/", views.file_page, name="run-file"),
     path("files/<int:artifact>/delete/", views.delete_file, name="delete-file"),

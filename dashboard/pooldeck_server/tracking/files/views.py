@@ -1,6 +1,4 @@
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -11,12 +9,9 @@ from pooldeck_server.core.errors import NotFound
 from pooldeck_server.core.pages.base import page_of
 from pooldeck_server.team.accounts.caller import caller_of
 from pooldeck_server.tracking.files import actions, previews, selectors
-from pooldeck_server.tracking.runs.models import Run
 from pooldeck_server.tracking.runs.views import run_context
-from pooldeck_server.tracking.series.charts import natural_order
 
 ENTRIES_PER_PAGE = 100
-IMAGES_PER_PAGE = 24
 
 
 def _breadcrumbs(folder: str) -> list[tuple[str, str]]:
@@ -45,20 +40,3 @@ def delete_file(request: HttpRequest, artifact: int) -> HttpResponse:
     actions.delete(caller, found)
     messages.success(request, f"Deleted {found.name}.")
     return redirect("run-files", found.run_id)
-
-
-def image_context(request: HttpRequest, runs: Sequence[Run]) -> dict[str, Any]:
-    versions, needle = selectors.image_names([run.pk for run in runs]), request.GET.get("q", "").strip().casefold()
-    names = sorted((name for name in versions if needle in name.casefold()), key=natural_order)
-    page = page_of(request, names, max(1, IMAGES_PER_PAGE // len(runs)))
-    return {
-        "page": page,
-        "images": [(name, versions[name]) for name in page],
-        "image_count": len(versions),
-        "runs": runs,
-    }
-
-
-def image_page(request: HttpRequest, run: str) -> HttpResponse:
-    context = run_context(request, run)
-    return render(request, "tracking/files/image_page.html", context | image_context(request, [context["run"]]))

@@ -54,7 +54,7 @@ class IncomingBatch:
             batch = decode(self.body) if len(self.body) <= SMALL_BYTES else None
         except Malformed:
             return None
-        if batch is None or batch.rows or batch.unknown or batch.unknown_keys:
+        if batch is None or batch.rows or batch.media or batch.unknown or batch.unknown_keys:
             return None
         return None if batch.started or batch.released or batch.ended or batch.facts or batch.descriptions else batch
 

@@ -13,6 +13,7 @@ from pooldeck_server.fleet.pools.models import Node
 from pooldeck_server.tracking.ingest import feeds, review
 from pooldeck_server.tracking.kept_batches import actions as kept_batches
 from pooldeck_server.tracking.logs import blocks as log_blocks
+from pooldeck_server.tracking.media import actions as media
 from pooldeck_server.tracking.runs import descriptions, reports, signals
 from pooldeck_server.tracking.runs.models import Attempt
 from pooldeck_server.tracking.series import points, sealing
@@ -65,6 +66,8 @@ def store(entries: list[Entry], now: datetime) -> None:
     for place, (attempt, stream, seq, batch) in enumerate(entries):
         stream.dropped_records = min(stream.dropped_records + batch.dropped, limits.INTEGER)
         feeds.publish(stream, seq, batch, blocks.get(place), has_packed=place in with_packs)
+        if batch.media:
+            media.append(stream, attempt, batch.media)
         if batch.facts:
             reports.add_facts(attempt, batch.facts)
         if batch.released:

@@ -47,6 +47,9 @@ def split(body: bytes, first_step: int) -> Iterator[Part]:
             yield Part(key, partial(_taken_from, read_arrays, key))
         elif key == "descriptions" and isinstance(value, list) and all(isinstance(one, dict) for one in value):
             yield from _description_parts(header)
+        elif key == "media" and isinstance(value, list):
+            for place, record in enumerate(value):
+                yield Part(f"{key}/{place}", partial(_header_part, header, key, [record]))
         elif key == "unknown" and isinstance(value, list):
             for place, record in enumerate(value):
                 yield Part(f"{key}/{place}", partial(_outbox_record, header, record, first_step))

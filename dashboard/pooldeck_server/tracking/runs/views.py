@@ -12,7 +12,7 @@ from pooldeck_server.core.pages.base import page_of, safe_redirect_path
 from pooldeck_server.fleet.environments.views import lock_context
 from pooldeck_server.team.accounts.caller import caller_of
 from pooldeck_server.team.accounts.models import Role
-from pooldeck_server.tracking.files.models import Artifact
+from pooldeck_server.tracking.media import selectors as media
 from pooldeck_server.tracking.runs import actions, descriptions, selectors
 from pooldeck_server.tracking.runs.models import Run
 from pooldeck_server.tracking.search import table
@@ -37,7 +37,7 @@ def run_context(request: HttpRequest, reference: str) -> dict[str, Any]:
         and run.only_job
         and run.only_job.has_output,
         "is_stopping": not run.is_final and not run.tasks.filter(cancel_requested=False, ended_at=None).exists(),
-        "has_images": run.artifact_count and run.artifacts.filter(kind=Artifact.Kind.IMAGE).exists(),
+        "has_media": media.exists_in([run]),
         "limits": limits,
     }
 

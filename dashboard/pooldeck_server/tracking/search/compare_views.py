@@ -10,10 +10,10 @@ from pooldeck.protocol.params import flattened
 from pooldeck_server.core.database import batched
 from pooldeck_server.core.pages.base import page_of
 from pooldeck_server.team.accounts.caller import caller_of
-from pooldeck_server.tracking.files.models import Artifact
-from pooldeck_server.tracking.files.views import image_context
+from pooldeck_server.tracking.media import selectors as media
+from pooldeck_server.tracking.media.views import media_context
 from pooldeck_server.tracking.runs.models import Run, State
-from pooldeck_server.tracking.search import comparison, scatter, table
+from pooldeck_server.tracking.search import comparison, legends, scatter, table
 from pooldeck_server.tracking.search.digits import format_distinctly
 from pooldeck_server.tracking.search.expression import STATISTICS
 from pooldeck_server.tracking.search.keys import METRICS, PARAMS, Key
@@ -40,7 +40,7 @@ def _compared(request: HttpRequest) -> dict[str, Any]:
         "numbers": numbers,
         "tab_query": urlencode({"runs": numbers, **view}, safe=","),
         "live_runs": [run for run in runs if not run.is_final or run.state == State.LOST],
-        "has_images": Artifact.objects.filter(run__in=runs, kind=Artifact.Kind.IMAGE).exists(),
+        "has_media": media.exists_in(runs),
     }
 
 
@@ -52,6 +52,7 @@ def _metric_names(context: dict[str, Any]) -> list[str]:
 def chart_page(request: HttpRequest) -> HttpResponse:
     context = _compared(request)
     names = series.metric_names([run.pk for run in context["runs"]])
+    context["entries"] = legends.of_runs(context["runs"])
     return render(request, "tracking/search/compare/charts.html", context | charts.chart_groups(request, names))
 
 
@@ -118,6 +119,6 @@ def _menu(field: str, label: str, names: list[str], chosen: str) -> dict[str, An
     return {"field": field, "label": label, "names": offered, "chosen": chosen, "is_cut": len(names) > OFFERED_NAMES}
 
 
-def image_page(request: HttpRequest) -> HttpResponse:
+def media_page(request: HttpRequest) -> HttpResponse:
     context = _compared(request)
-    return render(request, "tracking/search/compare/images.html", context | image_context(request, context["runs"]))
+    return render(request, "tracking/search/compare/media.html", context | media_context(request, context["runs"]))

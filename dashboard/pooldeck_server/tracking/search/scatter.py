@@ -41,7 +41,7 @@ def axis(values: Sequence[Any], log: bool | None) -> Axis:
     def place(number: float) -> float:
         return round(100 * (scaled(number) - low) / (high - low), 2)
 
-    ticks = _log_ticks(low, high) if is_log else even_ticks(low, high)
+    ticks = log_ticks(low, high) if is_log else even_ticks(low, high)
     places = [place(number) if number is not None and abs(number) < 1e300 else None for number in numbers]
     return Axis(places, [(place(tick), format_number(tick)) for tick in ticks], is_log, may_be_log)
 
@@ -66,7 +66,7 @@ def even_ticks(low: float, high: float) -> list[float]:
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
-def _log_ticks(low: float, high: float) -> list[float]:
+def log_ticks(low: float, high: float) -> list[float]:
     if high - low < 1:
         return [tick for tick in even_ticks(10**low, 10**high) if tick > 0]
     powers = range(max(-300, math.floor(low)), min(300, math.ceil(high)) + 1, math.ceil((high - low) / MAX_TICKS))

@@ -1,6 +1,7 @@
 import html
 import json
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from django import template
 from django.utils.safestring import SafeString, mark_safe
@@ -13,6 +14,16 @@ from pooldeck_server.tracking.search.table import ABSENT
 
 register = template.Library()
 VALUE_CHARS = 2000
+
+
+class Compared(NamedTuple):
+    value: Any
+    difference: float
+
+
+@register.filter
+def colour_in(run: Run, colours: dict[int, int]) -> int:
+    return colours.get(run.pk, 0)
 
 
 @register.filter
@@ -41,6 +52,10 @@ def cell(run: Run, key: Key, value: Any) -> SafeString:
         content = elapsed(value, run.state)
     elif key.type == "bytes":
         content = units.format_bytes(value)
+    elif isinstance(value, Compared):
+        signed = f"{'−' if value.difference < 0 else '+'}{number(abs(value.difference))}"
+        difference = f'<small class="difference" title="From the baseline">{signed}</small>'
+        content = number(value.value) + difference * math.isfinite(value.difference)
     elif key.type == METRICS:
         content = number(value)
     else:

@@ -11,5 +11,5 @@ PAGES = [
     path("runs/compare/", compare_views.chart_page, name="compare"),
     path("runs/compare/differences/", compare_views.differences, name="compare-differences"),
     path("runs/compare/scatter/", compare_views.scatter_page, name="compare-scatter"),
-    path("runs/compare/images/", compare_views.image_page, name="compare-images"),
+    path("runs/compare/media/", compare_views.media_page, name="compare-media"),
 ]

@@ -29,8 +29,10 @@ from pooldeck_server.tracking.search.digits import format_distinctly
 from pooldeck_server.tracking.search.expression import BadFilter
 from pooldeck_server.tracking.search.filters import RunFilter, Search
 from pooldeck_server.tracking.search.keys import FIELD, METRICS, PARAMS, Key
+from pooldeck_server.tracking.search.tags import Compared
+from pooldeck_server.tracking.workspace import views as workspace
+from pooldeck_server.tracking.workspace import visible
 
-GROUPS_PER_PAGE = 15
 RUNS_PER_GROUP = 3
 CHOICES = 200
 OFFERED_COLUMNS = 100
@@ -59,6 +61,7 @@ class Section:
     group: table.Group | None = None
     means: list[table.Mean] | None = None
     filter: str = ""
+    is_baseline: bool = False
 
 
 @consistent_read()
@@ -77,7 +80,7 @@ def run_list(request: HttpRequest) -> HttpResponse:
         if isinstance(refusal, BadFilter):
             text = request.GET["filter"]
             found["marked"] = (text[: refusal.position][-80:], text[refusal.position :][:80])
-    context |= found | _choices(caller, request, found.get("columns", []))
+    context |= found | _choices(caller, request, found.get("columns", [])) | workspace.menu_context(request)
     return render(request, "tracking/search/list.html", context)
 
 
@@ -85,38 +88,48 @@ def _table(request: HttpRequest, search: Search) -> dict[str, Any]:
     grouped_by = Key.of(request.GET["group"]) if request.GET.get("group") else None
     if grouped_by:
         all_groups = table.groups(search, grouped_by)
-        page = page_of(request, all_groups, GROUPS_PER_PAGE)
+        page = page_of(request, all_groups, visible.GROUPS_PER_PAGE)
         numbers = [number for group in page for number in group.numbers[:RUNS_PER_GROUP]]
         count = len({number for group in all_groups for number in group.numbers})
     else:
         page = page_of(request, search.numbers)
         numbers, count = list(page), page.paginator.count
-    runs = table.load_runs(list(dict.fromkeys(numbers)))
+    baseline = visible.baseline_of(search.caller, request.GET)
+    runs = table.load_runs(list(dict.fromkeys([*filter(None, [baseline]), *numbers])))
+    is_split = count and request.GET.get("layout") != "table"
+    entries = visible.entries(list(page), grouped_by, baseline) if is_split else []
     chosen = table.columns_named(request.GET.getlist("column"))
     sorted_by = Key.of(sort.removeprefix("-")).narrowed() if (sort := request.GET.get("sort", "").strip()) else None
     columns = chosen if "column" in request.GET else _usual_columns(runs, search.keys)
     rows = {
         run.pk: (run, list(zip(columns, cells, strict=True)), _rights(search.caller, run))
-        for run, cells in zip(runs, _shown_cells(runs, columns), strict=True)
+        for run, cells in zip(runs, _shown_cells(runs, columns, baseline), strict=True)
     }
+    pinned = [Section([rows[baseline]], is_baseline=True)] if baseline else []
+    others = [row for number, row in rows.items() if number != baseline]
     return {
+        "workspace": entries and workspace.context_of(request, entries),
+        "colours": {number: entry.index for entry in reversed(entries) for number in entry.runs},
         "page": page,
         "count": count,
         "columns": columns,
         "parent_key": table.PARENT,
         "sorted_by": sorted_by,
         "grouped_by": grouped_by,
-        "sections": _sections(request, list(page), columns, rows) if grouped_by else [Section(list(rows.values()))],
+        "sections": pinned + (_sections(request, list(page), columns, rows) if grouped_by else [Section(others)]),
         "live_runs": [run for run in runs if run.state == State.RUNNING],
         "typo_warnings": search.typo_warnings(*chosen),
     }
 
 
-def _shown_cells(runs: list[Run], columns: list[Key]) -> list[list[Any]]:
+def _shown_cells(runs: list[Run], columns: list[Key], baseline: int | None) -> list[list[Any]]:
+    """Format the metrics. A baseline is the first run, and the others' cells also get their difference from it."""
     cells = table.cells(runs, columns)
     for place in (place for place, key in enumerate(columns) if key.source == METRICS):
-        for row, value in zip(cells, format_distinctly([row[place] for row in cells]), strict=True):
-            row[place] = value
+        values = [row[place] for row in cells]
+        for row, value, shown in zip(cells, values, format_distinctly(values), strict=True):
+            is_compared = baseline and row is not cells[0] and table.ABSENT not in (value, values[0])
+            row[place] = Compared(shown, value - values[0]) if is_compared else shown
     return cells
 
 

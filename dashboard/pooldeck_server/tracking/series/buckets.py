@@ -45,21 +45,34 @@ def read(streams: QuerySet[Stream], query: Query) -> dict[str, Any]:
         found = reading.find(streams, [query.name], query.as_logged)
     if not found:
         raise sources.not_found(streams, query.kind, query.name)
-    return _reduced(found, query, query.buckets)
+    return _serialized(_reduced(found, query, query.buckets), query.name)
+
+
+@dataclass(frozen=True)
+class Reduced:
+    rows: Samples
+    origin_ms: int
+    cursor: int
+    # These are the position and the time at which each later attempt began.
+    resumes: list[tuple[int, int]]
+
+
+def read_by(owner_field: str, streams: QuerySet[Stream], query: Query) -> dict[Any, dict[str, Any]]:
+    """Return a line like that of `read` for each `run_id` or `task` that has the name."""
+    return {key: _serialized(one, query.name) for key, one in rows_by(owner_field, streams, query).items()}
 
 
 @consistent_read()
-def read_by(owner_field: str, streams: QuerySet[Stream], query: Query) -> dict[Any, dict[str, Any]]:
-    """Return a line like that of `read` for each `run_id` or `task` that has the name."""
+def rows_by(owner_field: str, streams: QuerySet[Stream], query: Query, min_rows: int = 0) -> dict[Any, Reduced]:
     groups = defaultdict(list)
     packed = reading.find(streams, [query.name]) if query.kind == Kind.METRIC else []
     for source in (*sources.find(streams, query.kind, [query.name]), *packed):
         groups[getattr(source.owner, owner_field)].append(source)
-    min_rows = min(query.buckets, max(_MIN_ROWS, _SHARED_ROWS // (len(groups) or 1)))
+    min_rows = min_rows or min(query.buckets, max(_MIN_ROWS, _SHARED_ROWS // (len(groups) or 1)))
     return {key: _reduced(found, query, min_rows) for key, found in groups.items()}
 
 
-def _reduced(found: list[Source], query: Query, min_rows: int) -> dict[str, Any]:
+def _reduced(found: list[Source], query: Query, min_rows: int) -> Reduced:
     cuts = [_RangeView(source, query) for source in found]
     has_ranks = query.kind == Kind.METRIC and _overlap([cut.extent("step") for cut in cuts])
     # Ranks reach a step at different times, so they are matched by step even on the time axis.
@@ -78,8 +91,16 @@ def _reduced(found: list[Source], query: Query, min_rows: int) -> dict[str, Any]
     rows = grid.reduce(Samples.joined(parts).across_ranks() if has_ranks else Samples.joined(parts))
     if axis != query.axis:
         rows = dataclasses.replace(rows, time_ms=np.maximum.accumulate(rows.time_ms))
+    # The ranks of a gang resume together, and get one mark.
+    later = {one.owner.attempt: one for one in found if (one.owner.attempt or 0) > (found[0].owner.attempt or 0)}
+    resumes = [(one.first_step + one.shift, one.owner.origin_ms) for one in later.values()]
+    return Reduced(rows, found[-1].owner.run_origin_ms, found[-1].owner.cursor, resumes)
+
+
+def _serialized(reduced: Reduced, name: str) -> dict[str, Any]:
+    rows, resumes = reduced.rows, [{"position": place, "time": time_ms / 1000} for place, time_ms in reduced.resumes]
     return {
-        "name": query.name,
+        "name": name,
         "step": rows.step.tolist(),
         **({} if np.array_equal(rows.position, rows.step) else {"position": rows.position.tolist()}),
         "time": (rows.time_ms / 1000).tolist(),
@@ -90,8 +111,9 @@ def _reduced(found: list[Source], query: Query, min_rows: int) -> dict[str, Any]
         "last": json_numbers(rows.last),
         "count": (rows.finite + rows.nonfinite).tolist(),
         "nonfinite": rows.nonfinite.tolist(),
-        "origin": found[-1].owner.run_origin_ms / 1000,
-        "cursor": found[-1].owner.cursor,
+        "origin": reduced.origin_ms / 1000,
+        "cursor": reduced.cursor,
+        **({"resumes": resumes} if resumes else {}),
     }
 
 

@@ -1,6 +1,7 @@
 """Chooses the charts for a page. Metrics are grouped by the prefix of their names, and paged."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,6 +18,8 @@ GROUPS_PER_PAGE = 12
 CHARTS_PER_GROUP = 6
 CHARTS_PER_PAGE = 36
 CACHED_FROM_NAMES = 5000
+OFFERED_AXES = 200
+_COUNTER = re.compile("epoch|token|step|sample|iter|flop", re.IGNORECASE)
 # In a query's `group`, this stands for the names without a prefix.
 NO_PREFIX = "/"
 _DIGITS = re.compile(r"([0-9]{1,18})")
@@ -50,6 +53,13 @@ def in_natural_order(names: list[str]) -> list[str]:
     return list(_sorted_once(frozenset(names))) if len(names) > CACHED_FROM_NAMES else sorted(names, key=natural_order)
 
 
+def axis_names(request: HttpRequest, names: list[str]) -> list[str]:
+    """Return the metrics to offer as the horizontal axis, starting with those that sound like counters."""
+    source, _, chosen = request.GET.get("axis", "").partition(".")
+    counters = itertools.islice(filter(_COUNTER.search, names), OFFERED_AXES // 2)
+    return list(dict.fromkeys([*counters, *names[:OFFERED_AXES], *[chosen] * (source == "metrics")]))
+
+
 def metric_charts(names: Iterable[str]) -> list[Gauge]:
     return [Gauge(Kind.METRIC, name, name) for name in names]
 
@@ -63,7 +73,8 @@ def chart_groups(request: HttpRequest, names: list[str]) -> dict[str, Any]:
         if needle in name.casefold():
             prefix, slash, _ = name.partition("/")
             by_prefix[prefix if slash and prefix else NO_PREFIX].append(name)
-    context = {"metric_count": len(names), "matching_count": sum(map(len, by_prefix.values()))}
+    context: dict[str, Any] = {"metric_count": len(names), "matching_count": sum(map(len, by_prefix.values()))}
+    context["axis_names"] = axis_names(request, names)
     opened = next(iter(by_prefix)) if len(by_prefix) == 1 else request.GET.get("group", "")
     if opened in by_prefix:
         page = page_of(request, by_prefix[opened], CHARTS_PER_PAGE)

@@ -82,6 +82,9 @@ class SeriesSerializer(serializers.Serializer):
     last = serializers.ListField(child=NumberField())
     count = serializers.ListField(child=serializers.IntegerField())
     nonfinite = serializers.ListField(child=serializers.IntegerField(), help_text="How many were NaN or infinite.")
+    resumes = serializers.ListField(
+        child=serializers.DictField(), required=False, help_text="The `position` and `time` of each later attempt."
+    )
     origin = serializers.FloatField(help_text="When the run started, in Unix seconds.")
     cursor = serializers.IntegerField(help_text="Live deltas with a higher cursor are newer than this answer.")
 

@@ -12,6 +12,8 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from pooldeck.errors import PooldeckError
+from pooldeck.protocol.file_types import MEDIA_TYPES, suffix_of
+from pooldeck.protocol.media import IMAGE
 from pooldeck_server.core import locks
 from pooldeck_server.core.background import jobs
 from pooldeck_server.core.background.slices import Slice
@@ -33,9 +35,6 @@ HEAD_BYTES = 1024
 REMOVED_AT_ONCE = 200
 STORE_OUTAGE_PAUSE = timedelta(seconds=2)
 _STORE_RETRIES = 5
-_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
-# Text may also start with "BM", so the size of the BMP header is checked too.
-_BMP_HEADER_BYTES = (12, 16, 40, 52, 56, 64, 108, 124)
 
 
 class NoSuchContent(NotFound):
@@ -125,13 +124,7 @@ def release(blob: Blob) -> None:
 
 
 def image_type_of(head: bytes) -> str:
-    if head.startswith(b"RIFF") and head[8:12] == b"WEBP":
-        return "image/webp"
-    if head.startswith(b"BM") and int.from_bytes(head[14:18], "little") in _BMP_HEADER_BYTES:
-        return "image/bmp"
-    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"<svg", b"<?xml", b"<!DOCTYPE svg")) and b"<svg" in head:
-        return "image/svg+xml"
-    return next((kind for magic, kind in _IMAGE_TYPES.items() if head.startswith(magic)), "")
+    return MEDIA_TYPES.get(suffix_of(head, IMAGE), "")
 
 
 @transaction.atomic

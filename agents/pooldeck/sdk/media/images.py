@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 from pooldeck.errors import PooldeckError
+from pooldeck.protocol import png
 
-# PNG's colour types, by the number of channels.
-_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
@@ -27,7 +24,7 @@ def content_of(image: Any) -> Path | bytes:
     elif hasattr(image, "getbands"):
         (image if image.mode in _PNG_MODES else image.convert("RGB")).save(buffer, format="PNG", compress_level=1)
     elif hasattr(image, "shape"):
-        return _png(_pixels(image))
+        return png.encode([_as_bytes(_channels_last(as_array(image)))])
     else:
         raise PooldeckError(
             f"A {type(image).__name__} is no image. Give an array, a tensor, a PIL image, a figure or a path."
@@ -35,20 +32,40 @@ def content_of(image: Any) -> Path | bytes:
     return buffer.getvalue()
 
 
-def _pixels(image: Any) -> Any:
-    """Convert an array or a tensor to unsigned bytes, with the axes row, column and channel."""
+def is_batch(image: Any) -> bool:
+    return isinstance(image, (list, tuple)) or len(getattr(image, "shape", ())) == 4
+
+
+def animation(frames: Any, frames_per_second: float) -> bytes:
+    import numpy as np
+
+    # All frames are scaled together, or the brightness would flicker.
+    return png.encode(_as_bytes(np.stack([_channels_last(as_array(frame)) for frame in frames])), frames_per_second)
+
+
+def as_array(values: Any) -> Any:
     import numpy as np  # A user who has an array has NumPy.
 
-    if hasattr(image, "detach"):
+    if hasattr(values, "detach"):
         # NumPy has no bfloat16.
-        image = (image.float() if image.is_floating_point() else image).detach().cpu().numpy()
-    pixels = np.asarray(image)
+        values = (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
+    return np.asarray(values)
+
+
+def _channels_last(given: Any) -> Any:
+    pixels = given
     if pixels.ndim == 2:
         pixels = pixels[:, :, None]
-    elif pixels.ndim == 3 and pixels.shape[2] not in _COLOUR_TYPES:
+    elif pixels.ndim == 3 and pixels.shape[2] not in png.COLOUR_TYPES:
         pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in _COLOUR_TYPES or not pixels.size:
-        raise PooldeckError(f"An image is H×W, H×W×C or C×H×W, with 1, 3 or 4 channels; this is {tuple(image.shape)}.")
+    if pixels.ndim != 3 or pixels.shape[2] not in png.COLOUR_TYPES or not pixels.size:
+        raise PooldeckError(f"An image is H×W, H×W×C or C×H×W, with 1, 3 or 4 channels; this is {given.shape}.")
+    return pixels
+
+
+def _as_bytes(pixels: Any) -> Any:
+    import numpy as np
+
     if pixels.dtype == np.uint8:
         return pixels
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
@@ -56,15 +73,3 @@ def _pixels(image: Any) -> Any:
     if low >= 0 and high <= (255 if pixels.dtype.kind in "iu" else 1):
         low, high = 0, 255 if pixels.dtype.kind in "iu" else 1
     return ((values - low) * (255 / ((high - low) or 1))).round().astype(np.uint8)
-
-
-def _png(pixels: Any) -> bytes:
-    """Encode a PNG by hand, because a training environment may have no imaging library."""
-    height, width, channels = pixels.shape
-    parts = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0),
-        b"IDAT": zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels), 1),
-        b"IEND": b"",
-    }
-    chunks = (struct.pack(">I", len(d)) + tag + d + struct.pack(">I", zlib.crc32(tag + d)) for tag, d in parts.items())
-    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)

@@ -1,0 +1,1 @@
+"""Converts users' values to media: histograms, text, tables, images, audio, video and curves."""

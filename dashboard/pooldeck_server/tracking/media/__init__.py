@@ -1,0 +1,1 @@
+"""Media by step: histograms, text, tables, clips and curves. Images are files, and are shown beside them."""

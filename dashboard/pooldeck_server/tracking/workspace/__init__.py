@@ -1,0 +1,1 @@
+"""The panels beside the table of runs, and saved views of both."""
