@@ -22,6 +22,7 @@ NAMES = (
         "xshards",
         "relay",
         "entering",
+        "workspace",
     ),
 )
 

@@ -13,7 +13,7 @@ from pooldeck.protocol.batch import Batch, Column
 from tests.support import chromium
 
 LINES = 1_000_000
-_WATCH_TASKS = """
+WATCH_TASKS = """
     window.longest = 0;
     new PerformanceObserver((list) => list.getEntries().forEach((task) => (longest = Math.max(longest, task.duration))))
         .observe({ type: "longtask" });
@@ -57,7 +57,7 @@ def _log(tracker: Pooldeck) -> Iterator[Result]:
         page = chromium.launch(playwright).new_page()
         page.goto(f"{site.post('sign-in-links/')['url']}&next=/{path}")
         expect(page.locator(".log-line").last).to_contain_text(f"step {LINES - 1} ")
-        page.evaluate(_WATCH_TASKS)
+        page.evaluate(WATCH_TASKS)
         page.locator(".log-view").hover()
         for _ in range(100):
             page.mouse.wheel(0, -1500)

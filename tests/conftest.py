@@ -15,6 +15,7 @@ from tests.support.site import Site
 pytest_plugins = [
     "tests.support.fixtures",
     "tests.support.accounts",
+    "tests.support.accessibility",
     "tests.support.browsing",
     "tests.support.fake_engine",
     "tests.support.lock_rules",

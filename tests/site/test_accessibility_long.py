@@ -1,9 +1,6 @@
-"""Checks each page of the access table with axe. Set SCREENSHOTS to a folder to save a picture of each page."""
+"""Checks each page of the access table with axe."""
 
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -11,10 +8,10 @@ from playwright.sync_api import expect
 from tests import ROOT
 from tests.compatibility.record import NEWEST, TIMELESS
 from tests.conftest import closed_cleanly
+from tests.support.accessibility import faults_of
 from tests.support.site import Site
 
-NUMBERS = {"script": 1, "flow": 2, "failed": 4, "running": 5, "task": 8, "file": 1, "lock": 1}
-LOOKS = [("light", 1280), ("dark", 390)] + [("dark", 1280), ("light", 390)] * ("SCREENSHOTS" in os.environ)
+NUMBERS = {"script": 1, "flow": 2, "failed": 4, "running": 5, "task": 8, "file": 1, "lock": 1, "report": 1, "view": 1}
 # These paths are not Pooldeck's own pages. For example, users write their cards, and Django writes its admin.
 NOT_OURS = (
     "/api/",
@@ -26,22 +23,14 @@ NOT_OURS = (
     "/metrics",
     "/sign-in/",
     "/runs/numbers/",
+    "/media/",
+    "/runs/panel/",
+    "/shared/",
+    "/runs/reports/{report}/export/",
+    "/runs/reports/{report}/file/",
+    # tests/compute/entry/test_entering_long.py checks this with a real dump.
+    "/runs/{running}/stacks/{dump}/",
 )
-AUDIT = """async () => {
-    const { violations } = await axe.run({ iframes: false, resultTypes: ["violations"] });
-    const serious = violations.filter(({ impact }) => ["serious", "critical"].includes(impact));
-    return serious.map(({ id, nodes }) => `${id}: ${nodes[0].html.slice(0, 150)} ${nodes[0].failureSummary}`);
-}"""
-
-
-@pytest.fixture(scope="module")
-def axe(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("axe")
-    for name in ("package.json", "package-lock.json", ".npmrc"):
-        shutil.copy(ROOT / name, folder)
-    npm = shutil.which("npm") or pytest.skip("needs npm on PATH")
-    subprocess.run([npm, "ci", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=folder, check=True)
-    return (folder / "node_modules/axe-core/axe.min.js").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -55,21 +44,6 @@ def stocked(tmp_path_factory):
 def pages():
     listed = re.findall(r"^GET +(\S+)", (ROOT / "tests/team/accounts/access_table.txt").read_text(), re.MULTILINE)
     return [path.format(**NUMBERS) for path in listed if not path.startswith(NOT_OURS)] + ["/runs/1/", "/runs/4/"]
-
-
-def faults_of(page, axe, name):
-    page.evaluate(axe)
-    for scheme, width in LOOKS:
-        page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
-        page.set_viewport_size({"width": width, "height": 900})
-        page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
-        page.evaluate("document.getAnimations().forEach((one) => one.cancel())")
-        is_too_wide = page.evaluate("document.documentElement.scrollWidth") > width
-        yield from (
-            f"{name}, {scheme}, {width}: {fault}" for fault in page.evaluate(AUDIT) + ["too wide"] * is_too_wide
-        )
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{scheme}-{width}-{re.sub(r'[^a-z0-9]+', '_', name)}.png", full_page=True)
 
 
 @pytest.mark.timeout(1200)

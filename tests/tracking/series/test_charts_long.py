@@ -91,7 +91,7 @@ def test_runs_are_compared_by_curves_table_scatter_and_images(sweep, visit):
     page.get_by_role("link", name="Compare").click()
     loss = chart_named(page, "train/loss")
     point_at(page, loss, 0.2)
-    expect(loss.locator(".tip p")).to_have_text(["#2sweep2", "#1sweep1"])
+    expect(loss.locator(".tip p")).to_have_text(["#2lr=0.012", "#1lr=0.11"])
     page.locator("[data-run='1']").click()
     point_at(page, loss, 0.2)
     expect(loss.locator(".tip p")).to_have_text(["#2sweep2"])
