@@ -23,6 +23,7 @@ NAMES = (
         "relay",
         "entering",
         "workspace",
+        "sweeps",
     ),
 )
 

@@ -85,6 +85,13 @@ def _fill(home):
     return sample, create_token(sample.cluster.admin, "compatibility")[1], paths
 
 
+def write_store(target):
+    """Write a backup of the sample data as this version stores it."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Site(folder, **TIMELESS)) as site:
+        _fill(site.home)
+        site.cli("backup", target).check_returncode()
+
+
 def record(target):
     target.mkdir(parents=True)
     (target / "surface.txt").write_text(surface())

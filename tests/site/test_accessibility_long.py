@@ -1,17 +1,20 @@
 """Checks each page of the access table with axe."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
 
 from tests import ROOT
-from tests.compatibility.record import NEWEST, TIMELESS
+from tests.compatibility.record import TIMELESS
 from tests.conftest import closed_cleanly
 from tests.support.accessibility import faults_of
 from tests.support.site import Site
 
 NUMBERS = {"script": 1, "flow": 2, "failed": 4, "running": 5, "task": 8, "file": 1, "lock": 1, "report": 1, "view": 1}
+NUMBERS |= {"sweep": 7, "model": 1, "schedule": 1}
 # These paths are not Pooldeck's own pages. For example, users write their cards, and Django writes its admin.
 NOT_OURS = (
     "/api/",
@@ -36,7 +39,10 @@ NOT_OURS = (
 @pytest.fixture(scope="module")
 def stocked(tmp_path_factory):
     site = Site(tmp_path_factory.mktemp("stocked"), **TIMELESS)
-    site.cli("restore", NEWEST / "store.zip").check_returncode()
+    # Django is set up for another store there, so it needs its own process.
+    writing = "import sys; from tests.compatibility.record import write_store; write_store(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", writing, site.folder / "store.zip"], cwd=ROOT, env=site.env(), check=True)
+    site.cli("restore", site.folder / "store.zip").check_returncode()
     yield site.start_server()
     closed_cleanly(site)
 

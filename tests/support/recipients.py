@@ -33,9 +33,11 @@ def mail_server(**options):
 def webhook():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"]
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             hook.tries += 1
-            hook.texts += [text] * (hook.status == 200)
+            if hook.status == 200:
+                hook.events += body.get("events", [])
+                hook.texts.append(body["text"])
             self.send_response(hook.status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
@@ -45,6 +47,7 @@ def webhook():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         hook = SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}/T0/s3cret", status=200, texts=[], tries=0)
+        hook.events = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield hook
         server.shutdown()

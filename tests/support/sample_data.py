@@ -69,6 +69,7 @@ class SampleData:
         self._add_script()
         self._add_flow()
         self._add_jobs()
+        self._add_automation()
         # The recipient is added last, and for an alert that will not recur, so that nothing is sent to it.
         hook = {"address": hook_url, "kinds": ["nan_loss"]}
         self.recipient = accepted(cluster.api.post("/api/v1/alert-recipients/", hook))["id"]
@@ -153,3 +154,13 @@ class SampleData:
         experiment = {"name": f"{PRIVATE} experiment", "command": "python train.py", "gpus": 4, "pool": "lab"}
         self.waiting = accepted(self.api.post("/api/v1/experiments/", experiment))["number"]
         cluster.tick()
+
+    def _add_automation(self):
+        model = {"run": self.script.number, "path": PRIVATE, "name": "net"}
+        self.version = accepted(self.api.post("/api/v1/registry/versions/", model))
+        accepted(self.api.post("/api/v1/registry/versions/", model | {"aliases": ["champion"]}))
+        config = {"program": f"{PRIVATE}.py", "method": "grid", "parameters": {"lr": {"values": [0.1, 0.2]}}}
+        sweep = {"config": config | {"metric": {"name": "loss"}}, "job": {"pool": "lab", "gpus": 4}}
+        self.sweep = accepted(self.api.post("/api/v1/sweeps/", sweep))["number"]
+        schedule = {"name": f"{PRIVATE}-yearly", "cron": "0 0 29 2 *", "job": {"command": [PRIVATE], "pool": "lab"}}
+        self.schedule = accepted(self.api.post("/api/v1/schedules/", schedule))["id"]

@@ -15,10 +15,13 @@ from pooldeck.cli import (
     launching,
     node,
     pools,
+    registry,
     reports,
     runs,
+    schedules,
     secrets,
     server,
+    sweeps,
     usage,
 )
 from pooldeck.errors import exit_with_one_line
@@ -64,7 +67,16 @@ add(app, entering.exec_, "exec")
 for report in (
     *(entering.shell, entering.stack, entering.forward, entering.notebook),
     *(experiments.train, experiments.experiments),
-    *(launching.rerun, runs.runs, reports.show, reports.logs, files.artifacts, files.download, runs.export),
+    *(
+        sweeps.sweep,
+        launching.rerun,
+        runs.runs,
+        reports.show,
+        reports.logs,
+        files.artifacts,
+        files.download,
+        runs.export,
+    ),
     *(runs.tag, runs.cancel, runs.delete, access.sync, reports.pools, compute.queue, compute.nodes),
     *(compute.gpus, compute.cordon, compute.drain, compute.uncordon, usage.usage, node.doctor, node.install_torch),
     *(server.backup, server.restore, server.move_to_postgres),
@@ -82,6 +94,14 @@ for verb in (
     add(env, verb)
 app.add_typer(env, name="env")
 for noun, purpose, verbs in (
+    ("sweeps", "Watch, pause and extend sweeps.", sweeps.COMMANDS),
+    (
+        "schedule",
+        "Run jobs, sweeps and flows at set times or after events.",
+        schedules.COMMANDS,
+    ),
+    ("models", "List, promote and download the registry's models.", registry.COMMANDS),
+    ("datasets", "List, promote and download the registry's data sets.", registry.COMMANDS),
     ("pool", "Create, test and change pools.", pools.COMMANDS),
     ("secret", "Keep secrets for a project's tasks.", secrets.COMMANDS),
     ("alerts", "Choose who is told when a run fails or a node is unhealthy.", alerts.COMMANDS),

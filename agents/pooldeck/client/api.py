@@ -94,7 +94,7 @@ class Api:
             "compression": None,
         }
 
-    def get(self, path: str, **query: Any) -> dict[str, Any]:
+    def get(self, path: str, /, **query: Any) -> dict[str, Any]:
         return self.request("GET", with_query(path, **query))
 
     def collect(self, path: str, limit: int | None = None, page_size: int = PAGE_SIZE, **query: Any) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class Api:
                 break
         return {**page, "previous": None, "results": results[:limit]}
 
-    def post(self, path: str, **content: Any) -> dict[str, Any]:
+    def post(self, path: str, /, **content: Any) -> dict[str, Any]:
         return self.send("POST", path, {key: value for key, value in content.items() if value is not None})
 
     def send(self, method: str, path: str, content: dict[str, Any]) -> dict[str, Any]:

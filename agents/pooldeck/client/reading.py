@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 from typing import Any, Dict, Iterable, List
 
+from pooldeck.client import versions
 from pooldeck.client.api import Api, run_path, with_query
 from pooldeck.client.config import current_sign_in
 from pooldeck.client.hashing import sha256_of
 from pooldeck.errors import PooldeckError
-from pooldeck.protocol import media, tables
+from pooldeck.protocol import media, registry, tables
 from pooldeck.protocol.names import check_file_name
 from pooldeck.protocol.params import flattened
 
@@ -124,6 +125,13 @@ class Reader:
             "rb"
         ) as file:
             return Rows(dict(zip(found[-1]["columns"], row)) for row in tables.read(file, found[-1]["types"]))
+
+    def use_model(self, reference: str, project: str | None = None) -> Path:
+        """Return the local path of a model's version, such as `name@alias`, without a run."""
+        return versions.fetch(self._api, versions.resolve(self._api, registry.MODEL, reference, project))
+
+    def use_dataset(self, reference: str, project: str | None = None) -> Path:
+        return versions.fetch(self._api, versions.resolve(self._api, registry.DATASET, reference, project))
 
     def artifacts(self, run: object) -> Rows:
         """List the run's files and images."""

@@ -7,7 +7,6 @@ it lists it. So each message is a file with a new name, which is renamed into pl
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import hashlib
 import itertools
@@ -17,9 +16,9 @@ import time
 from pathlib import Path
 from typing import IO, Iterable, Iterator
 
+from pooldeck.client.file_locks import NO_LOCKS
+
 DRAFT_SUFFIX = ".draft"
-# Lustre without its `flock` option, and NFS without its lock service, answer a request for a lock with one of these.
-NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 LOCAL = "local"
 _LOCAL_KINDS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "rootfs", "overlay")
 

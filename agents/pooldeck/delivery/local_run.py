@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Iterator, Mapping, Optional
 
 from pooldeck.client import config, shared_files
+from pooldeck.client.file_locks import NO_LOCKS
 from pooldeck.delivery.outbox import tally, task_outbox
 from pooldeck.delivery.segments import Segments
 from pooldeck.delivery.slurm_jobs import SlurmJob, Status
@@ -255,7 +256,7 @@ class LocalRun:
             return None
         except OSError as error:
             # Without locks, every other process counts as another host, and goes by the pulse.
-            if error.errno not in shared_files.NO_LOCKS:
+            if error.errno not in NO_LOCKS:
                 file.close()
                 raise
         return file

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pooldeck.client import config, shared_files
+from pooldeck.client.file_locks import NO_LOCKS
 from pooldeck.delivery.segments import open_owned_file
 from pooldeck.environments.claims import Claims
 from pooldeck.errors import PooldeckError
@@ -70,7 +71,7 @@ def _lock(descriptor: int, mode: int) -> None:
     try:
         fcntl.flock(descriptor, mode)
     except OSError as error:
-        if error.errno not in shared_files.NO_LOCKS:
+        if error.errno not in NO_LOCKS:
             raise
 
 

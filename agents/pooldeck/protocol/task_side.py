@@ -9,6 +9,7 @@ _LEFT_OUT = (
     "pooldeck/cli/",
     "pooldeck/environments/",
     "pooldeck/browser.py",
+    "pooldeck/cron.py",
     "pooldeck/lifetime.py",
 )
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
 from pooldeck.protocol.gpu_info import GpuInfo
+from pooldeck.protocol.registry import UsedVersion
 from pooldeck.protocol.sources import Source
 
 # These are the error codes that a sender acts on.
@@ -52,6 +53,7 @@ class Description:
     # GPUs are sent only outside a pool, where no scheduler knows them.
     gpus: Optional[List[GpuInfo]] = None
     sources: List[Source] = field(default_factory=list)
+    uses: List[UsedVersion] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

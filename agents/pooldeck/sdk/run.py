@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 from pooldeck.delivery.outbox.files import Label
 from pooldeck.delivery.outbox.layout import now_us
 from pooldeck.errors import PooldeckError
-from pooldeck.protocol import limits
+from pooldeck.protocol import limits, registry
 from pooldeck.protocol.batch import Ended
 from pooldeck.sdk import exits, values
 from pooldeck.sdk.media import kinds
@@ -20,13 +20,14 @@ from pooldeck.sdk.steps import Step
 
 
 class Run:
-    """A run, as `pooldeck.init` returns it. No method raises, and only `finish` waits for the server.
+    """A run, as `pooldeck.init` returns it. Logging never raises, and never waits for the server.
 
     A run may be shared by threads, inherited by forked workers and pickled for spawned ones.
     """
 
     def __init__(self, id: str, url: str | None, session: Session | None, open_run: OpenRun | None = None) -> None:
         self.id = id
+        self._project = ""
         self.url = url
         # This is None if the run could not be recorded anywhere, in which case `init` has printed a warning.
         self._session = session
@@ -35,7 +36,7 @@ class Run:
             open_run.follow(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.id, self.url, self._session)
+        return Run, (self.id, self.url, self._session), {"_project": self._project}
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers and media. Nested dicts give names with slashes. Without a step, it takes the next one."""
@@ -157,6 +158,35 @@ class Run:
                 short, full = ((top / file.relative_to(source)).as_posix() for top in tops)
                 never_raises(session.stage)(Label(short, "file", now_us(), at, full_name=full), file)
 
+    def log_model(self, path: str | os.PathLike[str], name: str, aliases: Iterable[str] | str = ()) -> None:
+        """Add a file or a folder to the registry, as the model's next version."""
+        self._log_version(registry.MODEL, path, name, aliases)
+
+    def log_dataset(self, path_or_uri: str | os.PathLike[str], name: str, aliases: Iterable[str] | str = ()) -> None:
+        """Add a data set's version. A path is copied. Of file:// and s3://, only the checksums are stored."""
+        self._log_version(registry.DATASET, path_or_uri, name, aliases)
+
+    @never_raises
+    def _log_version(self, kind: str, source: Any, name: str, aliases: Iterable[str] | str) -> None:
+        from pooldeck.sdk import registering
+
+        # Every rank runs the same line, and one version is meant.
+        if self._session and not self._session.rank:
+            registering.log(self._session, kind, source, name, aliases)
+
+    def use_model(self, reference: str) -> Path:
+        """Return the local path of `name@alias` or `name:3`. This waits, and raises PooldeckError if it fails."""
+        return self._use(registry.MODEL, reference)
+
+    def use_dataset(self, reference: str) -> Path:
+        """Do for a data set what `use_model` does."""
+        return self._use(registry.DATASET, reference)
+
+    def _use(self, kind: str, reference: str) -> Path:
+        from pooldeck.sdk import registering
+
+        return registering.use(self._session, self.id, self._project, kind, reference)
+
     @never_raises
     def finish(self, exit_code: int = 0) -> None:
         """End the run, and wait while its remaining records are sent. It is failed unless `exit_code` is 0."""
@@ -197,7 +227,7 @@ class Guest(Run):
 
     def __init__(self, host: Run) -> None:
         super().__init__(host.id, host.url, host._session)
-        self._host = host
+        self._host, self._project = host, host._project
 
     def _finish(self, ended: Ended) -> None:
         pass

@@ -38,6 +38,8 @@ class Session:
         # When a metric was last logged, or 0 if none has been.
         self.logged_us = 0
         self.media_steps = MediaSteps()
+        # This has the label of the last version that was logged, by its kind and name.
+        self.versions_on_their_way: dict[tuple[str, str], Path] = {}
         self.rank, self._shares_outbox = rank, shares_outbox
         # The number of calls without a step, and the step after the highest so far. Neither ever decreases.
         self._counted = self._floor = 0
@@ -165,7 +167,7 @@ class Session:
         self.check_open()
         self.writer.note("description", {**description, "defers": self.defers})
 
-    def stage(self, label: files.Label, source: Path | bytes, is_final: bool = False) -> None:
+    def stage(self, label: files.Label, source: Path | bytes, is_final: bool = False) -> Path:
         self.check_open()
         check_file_name(label.name)
         # A worker's files, such as checkpoints, count as the run's. Its images are kept apart from other workers'.
@@ -173,7 +175,7 @@ class Session:
         parts = (f"rank-{self.rank}" if self.rank else "", worker, label.full_name or label.name)
         full_name = one_line("/".join(filter(None, parts)))[-FILE_NAME_CHARS:].lstrip("/")
         try:
-            files.stage(self.writer.folder, dataclasses.replace(label, full_name=full_name), source, is_final)
+            return files.stage(self.writer.folder, dataclasses.replace(label, full_name=full_name), source, is_final)
         except OSError as error:
             self.writer.note("dropped", 1)
             raise PooldeckError(f"{label.name!r} is not logged: {error.strerror or error}.") from None

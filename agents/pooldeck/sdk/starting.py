@@ -71,7 +71,7 @@ def begin(new_id: str | None, *, flow: str | None = None, id: str | None = None,
         title = values.title_of(flow or "") or values.title_of(provenance.default_flow())
         joined = _join_task(run_id, new_id)
         run = joined or _start(run_id or new_id, project, title, options.get("console", True))
-        _by_id[run.id] = run
+        _by_id[run.id], run._project = run, project
         run.update(**{key: options.get(key) for key in ("params", "tags", "notes", "name")})
         # A step records no provenance, since its flow has done that once for all steps.
         if run._session and not run._session.defers and not (joined and in_task.is_step()):

@@ -105,6 +105,7 @@ def remove(caller: Caller, finding: Finding, now: datetime) -> bool:
             run.warnings.append(f"An admin has removed credentials from its uploaded code: {names}."[:1000])
             run.code = cleaned
             run.save(update_fields=["warnings", "code"])
+        finding.blob.code_of_versions.update(code=cleaned)
         storage.release(cleaned)
         for package in packages:
             users = Run.objects.filter(pk__in=Use.objects.filter(file=package).values("run"))

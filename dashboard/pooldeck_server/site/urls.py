@@ -18,9 +18,10 @@ FEATURES = {
     # The first ones have addresses such as runs/compare/, in which the others would see a run's id.
     "tracking": [
         *("search", "workspace", "reports", "media"),
-        *("storage", "runs", "series", "logs", "ingest", "kept_batches", "files", "retention"),
+        *("storage", "runs", "series", "logs", "ingest", "kept_batches", "files", "registry", "retention"),
     ],
     "compute": ["jobs", "scheduling", "agents", "engines", "entry", "health", "usage"],
+    "automation": ["sweeps", "schedules"],
     "integrations": ["metaflow"],
     "site": ["pools", "runs"],
 }

@@ -24,6 +24,7 @@ from pooldeck_server.fleet.environments.models import Environment
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.site.sockets import routing
 from pooldeck_server.team.accounts import actions as accounts
+from pooldeck_server.tracking.registry.models import Entry
 from pooldeck_server.tracking.reports import actions as reports
 from pooldeck_server.tracking.reports import files
 from pooldeck_server.tracking.reports.models import Report
@@ -121,6 +122,8 @@ class Walk:
                 "report_file": files.Signed(report, "").url_of(file),
                 "shared_file": files.Signed(blank, "").url_of(file),
             }
+            | {"sweep": sample.sweep, "schedule": sample.schedule, "model_version": sample.version["id"]}
+            | {"model": Entry.objects.get().pk, "weights": sample.version["files"][0]["checksum"]}
             | {"upload": upload.id, "new_hash": new_upload.sha256}
             | {"bulk_action": bulk.start(sample.users["owner"], "cancel", range(1000, 1200)).id}
             | {"link": accounts.create_sign_in_link(sample.cluster.admin, sample.users["viewer"].user)}

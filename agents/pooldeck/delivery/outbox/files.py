@@ -36,8 +36,11 @@ class Label:
     size_bytes: int = 0
 
 
-def stage(folder: Path, label: Label, source: Path | bytes, is_final: bool = False) -> None:
-    """Copy a file into the outbox, since a script may overwrite it before it is sent. A final file is hard-linked."""
+def stage(folder: Path, label: Label, source: Path | bytes, is_final: bool = False) -> Path:
+    """Copy a file into the outbox, since a script may overwrite it before it is sent. A final file is hard-linked.
+
+    Return the label's path, which exists until the file is delivered.
+    """
     size_bytes = len(source) if isinstance(source, bytes) else source.stat().st_size
     if size_bytes > limits.FILE_BYTES:
         raise OSError(errno.EFBIG, f"It is over {limits.FILE_BYTES // limits.GIB} GB")
@@ -54,6 +57,7 @@ def stage(folder: Path, label: Label, source: Path | bytes, is_final: bool = Fal
     except BaseException:
         discard(content)
         raise
+    return content.with_suffix(".label")
 
 
 def _copy(source: Path | bytes, content: Path, size_bytes: int) -> None:

@@ -17,6 +17,7 @@ from pooldeck.delivery.segments import open_owned_file
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol import limits
 from pooldeck.protocol.records import Malformed, load, parse_object
+from pooldeck.protocol.registry import INCOMPLETE
 from pooldeck.protocol.tracking import NO_IMAGE
 from pooldeck.protocol.uploads import MAX_WHOLE_BYTES, WRONG_HASH
 
@@ -105,6 +106,11 @@ class Uploader:
             except (ApiError, Unreachable) as error:
                 if isinstance(error, ApiError) and error.status in _REFUSALS_OF_ALL:
                     raise
+                # Nothing before it is waiting, so what it lacks is lost and will never come.
+                if isinstance(error, ApiError) and error.code == INCOMPLETE and not failure:
+                    self._on_loss(f"A version could not be registered: {error}")
+                    files.discard(path)
+                    continue
                 # A proxy may hang up on one large file. If that happens twice, the server is down.
                 if isinstance(error, Unreachable) and isinstance(failure, Unreachable):
                     raise

@@ -12,7 +12,7 @@ from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.routers import SimpleRouter
 
-from pooldeck.protocol.records import Malformed, load
+from pooldeck.protocol.records import Malformed, load, parse_object
 from pooldeck_server.core.errors import Refused
 
 # Names may contain dots, which DRF's default pattern refuses.
@@ -79,6 +79,6 @@ T = TypeVar("T")
 
 def parse_body(kind: type[T], content: Any) -> T:
     try:
-        return load(kind, content)
+        return load(kind, parse_object(content) if isinstance(content, bytes) else content)
     except Malformed as error:
         raise Refused(f"{error}. docs/internals/protocol.md has the format.") from None

@@ -7,6 +7,7 @@ import zlib
 from typing import Any
 
 from django.db import transaction
+from django.db.models import ProtectedError
 from django.utils import timezone
 
 from pooldeck.environments import credentials, targets, torch_detection
@@ -75,7 +76,12 @@ def delete_environment(caller: Caller, environment: Environment) -> None:
         )
     if own.exclude(made_by=caller.user).exists():
         caller.require_role(environment.project, Role.ADMIN)
-    environment.delete()
+    try:
+        environment.delete()
+    except ProtectedError:
+        raise Conflict(
+            f"A schedule or a registered version needs {environment.name}. Delete that first.", "in_use"
+        ) from None
     live.changed(live.ENVIRONMENTS)
 
 

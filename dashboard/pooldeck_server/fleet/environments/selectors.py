@@ -17,7 +17,10 @@ class Change(NamedTuple):
 
 def environments(caller: Caller) -> QuerySet[Environment]:
     visible = Environment.objects.filter(caller.sees("project_id")).select_related("project")
-    used = Lock.objects.filter(Q(runs__isnull=False) | Q(jobs__isnull=False), environment=OuterRef("pk"))
+    used = Lock.objects.filter(
+        Q(runs__isnull=False) | Q(jobs__isnull=False) | Q(versions__isnull=False) | Q(schedules__isnull=False),
+        environment=OuterRef("pk"),
+    )
     visible = visible.annotate(is_used=Exists(used))
     return visible.annotate(lock_count=Count("locks"), locked_at=Max("locks__locked_at")).order_by("-locked_at", "-pk")
 

@@ -7,6 +7,9 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from pooldeck.protocol.params import flattened
+from pooldeck_server.automation.schedules.models import Schedule
+from pooldeck_server.automation.sweeps.models import Trial
+from pooldeck_server.automation.sweeps.views import sweep_context
 from pooldeck_server.compute.entry import notebooks
 from pooldeck_server.compute.entry.selectors import entries_of
 from pooldeck_server.compute.usage import report as usage
@@ -17,6 +20,7 @@ from pooldeck_server.site.runs import history
 from pooldeck_server.site.runs.cards import cards
 from pooldeck_server.team.accounts.caller import Caller, caller_of
 from pooldeck_server.tracking.kept_batches.selectors import backlogs
+from pooldeck_server.tracking.registry import selectors as registry
 from pooldeck_server.tracking.runs import selectors
 from pooldeck_server.tracking.runs.models import Attempt, Run, State
 from pooldeck_server.tracking.runs.views import run_context
@@ -51,7 +55,10 @@ def _readings_of(attempt: Attempt | None) -> list[Any]:
 def run_page(request: HttpRequest, run: str) -> HttpResponse:
     caller, context = caller_of(request), run_context(request, run)
     found = context["run"]
+    if found.kind == Run.Kind.SWEEP:
+        return render(request, "automation/sweeps/sweep.html", context | sweep_context(request, found))
     context |= _tasks_context(request, caller, found) | _metrics_context(request, found)
+    versions = registry.versions(caller)
     gappy = series.streams(found).exclude(dropped_records=0, missing_batches=0, rejected_batches=0)
     context |= {
         "usage": usage.read(caller, usage.Query("pool", run=found.pk), timezone.now()).total,
@@ -65,6 +72,12 @@ def run_page(request: HttpRequest, run: str) -> HttpResponse:
         "survived": page_of(request, history.survived_failures(found), SURVIVED_ROWS, "survived"),
         "entries": found.kind != Run.Kind.SCRIPT and page_of(request, entries_of(found), HISTORY_ROWS, "entries"),
         "notebook_origin": notebooks.origin_of(found, server_origin(request)),
+        "lineage": [
+            ("Used", versions.filter(uses__run=found).distinct()[:HISTORY_ROWS]),
+            ("Made", versions.filter(run=found)[:HISTORY_ROWS]),
+        ],
+        "schedule": Schedule.objects.filter(ticks__run=found).only("name").first(),
+        "trial": found.parent_id and Trial.objects.filter(run=found).first(),
         "paused_seconds": history.paused_seconds(found, timezone.now()),
     }
     return render(request, "site/runs/run.html", context)

@@ -41,6 +41,7 @@ def add_recipient(
         recipient.user = caller.user
     if kinds is None:
         kinds = [kind for kind in Kind if kind != Kind.NODE_UNHEALTHY or (caller.is_admin and not project)]
+        kinds.remove(Kind.ALIAS_MOVED)
     if Kind.NODE_UNHEALTHY in kinds:
         caller.require_admin()
     if not kinds:

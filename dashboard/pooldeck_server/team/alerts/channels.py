@@ -76,7 +76,11 @@ def _post(recipient: Recipient, alerts: Sequence[Alert], base: str) -> None:
         f"*{_escape_for_chat(alert.title)}*\n{_escape_for_chat(alert.text)}\n{base}{alert.path}"
         for alert in alerts[:MAX_LISTED_ALERTS]
     ]
-    body = json.dumps({"text": "\n\n".join([*parts, *_overflow_note(alerts, base)])}).encode()
+    content: dict[str, Any] = {"text": "\n\n".join([*parts, *_overflow_note(alerts, base)])}
+    # Some chat services refuse a key that they do not know, so it is left out where it can be.
+    if events := [alert.event for alert in alerts if alert.event]:
+        content["events"] = events
+    body = json.dumps(content).encode()
     request = urllib.request.Request(url, body, {"Content-Type": "application/json", "User-Agent": "Pooldeck"})
     try:
         urllib.request.build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS).close()

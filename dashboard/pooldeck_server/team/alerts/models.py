@@ -12,6 +12,8 @@ class Kind(models.TextChoices):
     NAN_LOSS = "nan_loss", "NaN loss"
     IDLE_GPUS = "idle_gpus", "Idle GPUs"
     NODE_UNHEALTHY = "node_unhealthy", "Node unhealthy"
+    ALIAS_MOVED = "alias_moved", "Alias moved"
+    SCRIPT_ALERT = "script_alert", "Script's own alert"
 
 
 class Recipient(models.Model):
@@ -61,6 +63,8 @@ class Alert(models.Model):
     # This is the page that the alert links to, relative to the server's URL.
     path = fields.TextField()
     at = models.DateTimeField()
+    # A webhook gets this beside the text, for programs to read.
+    event = fields.JSONField(null=True)
 
     class Meta:
         indexes = [models.Index(fields=["key", "at"], name="alerts_by_key")]

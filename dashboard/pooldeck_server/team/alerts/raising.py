@@ -2,7 +2,7 @@
 
 import hashlib
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from django.db.models import Q
 
@@ -13,6 +13,7 @@ from pooldeck_server.team.alerts.models import Alert, Delivery, Kind, Recipient
 
 if TYPE_CHECKING:
     from pooldeck_server.fleet.pools.models import Node
+    from pooldeck_server.tracking.registry.models import AliasMove
     from pooldeck_server.tracking.runs.models import Run
 
 DEDUPLICATE_FOR = timedelta(days=1)
@@ -26,17 +27,33 @@ _RUN_TITLES = {
 
 
 def about_run(kind: Kind, run: "Run", text: str, now: datetime) -> None:
-    shared = Q(user=None) & (Q(project=None) | Q(project=run.project_id))
-    recipients = [
-        one
-        for one in _subscribers(kind, shared | Q(user=run.owner_id))
-        if one.user is None or Caller(one.user).role_in(run.project_id)
-    ]
-    if recipients:
+    if recipients := _of_project(kind, run.project_id, Q(user=run.owner_id)):
         # A resumed run can fail again, and each failure gets its own alert.
         occasion = run.ended_at if kind == Kind.RUN_FAILED else ""
         title = f"Run {run.pk} ({run.title}, by {run.owner}) {_RUN_TITLES[kind]}"
         _store(Alert(kind=kind, title=title, text=text, path=f"/runs/{run.pk}/", at=now), recipients, occasion)
+
+
+def _of_project(kind: Kind, project_id: int, people: Q) -> list[Recipient]:
+    shared = Q(user=None) & (Q(project=None) | Q(project=project_id))
+    return [
+        one for one in _subscribers(kind, shared | people) if one.user is None or Caller(one.user).role_in(project_id)
+    ]
+
+
+def about_own_work(alert: Alert, project_id: int, owner_id: int, occasion: object) -> None:
+    """Store an alert for the owner of a schedule, a sweep or a run, and for the project's shared recipients."""
+    if recipients := _of_project(Kind(alert.kind), project_id, Q(user=owner_id)):
+        _store(alert, recipients, occasion)
+
+
+def about_alias(project_id: int, title: str, path: str, event: dict[str, Any], move: "AliasMove") -> None:
+    if recipients := _of_project(Kind.ALIAS_MOVED, project_id, Q(user__isnull=False)):
+        event = {"type": Kind.ALIAS_MOVED.value, **event, "user": move.user.username}
+        alert = Alert(
+            kind=Kind.ALIAS_MOVED, title=title, text=f"{move.user} did it.", path=path, at=move.at, event=event
+        )
+        _store(alert, recipients, move.pk)
 
 
 def about_node(node: "Node", cause: str, text: str, now: datetime) -> None:

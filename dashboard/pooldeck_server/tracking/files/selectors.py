@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -57,3 +58,14 @@ def image_steps(run: Run, name: str) -> dict[str, list]:
     images = run.artifacts.filter(kind=Artifact.Kind.IMAGE, name=name).order_by("step")
     rows = list(images.values_list("step", "pk", "blob__sha256", "caption"))
     return {key: [row[index] for row in rows] for index, key in enumerate(("step", "id", "sha256", "caption"))}
+
+
+def paths_to_register(run: Run, most: int = 200) -> list[str]:
+    """Return the run's top-level files and folders and then their contents, each with the largest first."""
+    sizes: Counter[str] = Counter()
+    for name, size_bytes in run.artifacts.filter(kind=Artifact.Kind.FILE).values_list("name", "blob__size_bytes")[
+        :10_000
+    ]:
+        for path in {"/".join(name.split("/")[:depth]) for depth in (1, 2)}:
+            sizes[path] += size_bytes
+    return sorted(sizes, key=lambda path: ("/" in path, -sizes[path]))[:most]

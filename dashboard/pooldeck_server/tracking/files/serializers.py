@@ -4,9 +4,11 @@ from django.urls import reverse
 from rest_framework import serializers
 
 from pooldeck.protocol import limits
+from pooldeck.protocol.registry import VERSION_FILE
 from pooldeck_server.core.api.base import FiniteField, Input, absolute_url
 from pooldeck_server.tracking.files.models import Artifact
 
+UPLOADED_KINDS = [*Artifact.Kind.values, VERSION_FILE]
 _NAME: dict[str, Any] = {"max_length": limits.FILE_NAME_CHARS, "trim_whitespace": False}
 _STEP: dict[str, Any] = {"required": False, "min_value": -limits.INTEGER, "max_value": limits.INTEGER}
 
@@ -31,7 +33,7 @@ class NewArtifact(Input):
         required=False, help_text="Identifies the source. A file with another full name does not replace it.", **_NAME
     )
     sha256 = serializers.RegexField(r"\A[0-9a-f]{64}\Z")
-    kind = serializers.ChoiceField(Artifact.Kind.choices, default=Artifact.Kind.FILE)
+    kind = serializers.ChoiceField(UPLOADED_KINDS, default=Artifact.Kind.FILE)
     step = serializers.IntegerField(**_STEP)
     caption = serializers.CharField(required=False, allow_blank=True, max_length=limits.CAPTION_CHARS)
     attempt = serializers.UUIDField(required=False, help_text="The attempt that logged it, for a delayed upload.")

@@ -22,6 +22,7 @@ def _breadcrumbs(folder: str) -> list[tuple[str, str]]:
 def file_list(request: HttpRequest, run: str) -> HttpResponse:
     context, folder = run_context(request, run), request.GET.get("folder", "").strip("/")[:1000]
     page = page_of(request, selectors.listing(context["run"], folder), ENTRIES_PER_PAGE)
+    context["paths"] = selectors.paths_to_register(context["run"])
     return render(request, "tracking/files/files.html", context | {"page": page, "trail": _breadcrumbs(folder)})
 
 

@@ -61,6 +61,8 @@ def _on_own_clock(started_at: float, sent_at: float, now: datetime) -> datetime:
 def _resumed(caller: Caller, run: Run) -> Run:
     if caller.role_in(run.project_id) is None:
         raise Conflict("A run outside your projects has that id. Leave out `id`, or give another.")
+    if run.kind == Run.Kind.SWEEP:
+        raise Conflict(f"Run {run.pk} is a sweep, which takes no records. Give the id of one of its trials.")
     if caller.task and run.kind == Run.Kind.SCRIPT and run.parent_id and run.owner_id == caller.user.pk:
         _adopt(run, caller.task.run_id)
     selectors.require_change(caller, run, "resume")

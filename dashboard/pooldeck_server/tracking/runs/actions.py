@@ -13,7 +13,7 @@ from pooldeck_server.core.errors import Conflict, Forbidden
 from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role
-from pooldeck_server.tracking.runs import selectors, states
+from pooldeck_server.tracking.runs import selectors, signals, states
 from pooldeck_server.tracking.runs.models import FINAL_STATES, Attempt, Job, Run, Task
 from pooldeck_server.tracking.runs.models.revisions import new_revision
 
@@ -59,6 +59,8 @@ def stop_tasks(tasks: QuerySet[Task], now: datetime) -> None:
     for some in batched([pk for pk, stage in stages.items() if stage in (Job.Stage.PLACED, Job.Stage.STOPPING)]):
         Job.objects.filter(pk__in=some).update(stage=Job.Stage.STOPPING, stop="", waiting_reason="")
     states.settle(tasks, now)
+    if None in stages:
+        signals.tasks_stopping.send(Task, tasks=tasks)
     nodes = Attempt.objects.filter(task__in=tasks, ended_at=None).exclude(node=None).values_list("node_id", flat=True)
     live.changed(*map(live.agent_topic, set(nodes)), *([live.JOBS] if any(stages) else []))
 

@@ -16,7 +16,7 @@ from pooldeck_server.core import live, locks
 from pooldeck_server.core.database import batched, filter_in
 from pooldeck_server.core.errors import Forbidden, Refused
 from pooldeck_server.team.accounts.caller import Caller
-from pooldeck_server.tracking.runs import provenance, selectors
+from pooldeck_server.tracking.runs import provenance, selectors, signals
 from pooldeck_server.tracking.runs.models import Attempt, KnownName, Param, Run, Tag
 
 NAME_CHARS = 1000
@@ -40,6 +40,8 @@ def apply(attempt: Attempt, description: tracking.Description) -> None:
         provenance.add(run, description.provenance, attempt.origin)
     if description.sources:
         provenance.add_sources(attempt, description.sources)
+    if description.uses:
+        signals.versions_used.send(Run, run=run, uses=description.uses)
     if description.gpus is not None and attempt.node_id is None:
         gpus = description.gpus[: limits.GPUS_PER_NODE]
         attempt.host_gpus = [{field: getattr(gpu, field) for field in _GPU_FIELDS} for gpu in gpus]

@@ -64,6 +64,8 @@ class Origin:
     max_running: int | None = None
     # The jobs of all requests with this key count towards one `max_running`.
     hold_key: UUID = field(default_factory=uuid4)
+    # The default is the run of the caller's task.
+    parent_id: int | None = None
 
 
 def queue_run(caller: Caller, origin: Origin, new: NewRun) -> Run:
@@ -161,7 +163,7 @@ def _create_runs(caller: Caller, origin: Origin, news: Sequence[NewRun]) -> list
             flow_id=flows[new.flow],
             kind=new.kind,
             owner=caller.user,
-            parent_id=caller.task.run_id if caller.task else None,
+            parent_id=origin.parent_id or (caller.task.run_id if caller.task else None),
             pool=new.pool,
             # Only the tasks store the unmasked command, and theirs is never shown.
             command=Masker(secret_values).command(new.command),

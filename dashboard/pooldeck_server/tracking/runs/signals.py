@@ -16,3 +16,7 @@ task_reopened = Signal()
 # The rows of deleted runs are about to be removed. Receivers get `run_ids` and a `cascade`. They do a bounded step,
 # and return whether they are ready. The signal is sent again in each slice.
 runs_deleting = Signal()
+# Tasks outside any pool were told to stop. Receivers get the `tasks`, some of which may be on pools.
+tasks_stopping = Signal()
+# A script says which versions of the registry its run has used. Receivers get `run` and `uses`.
+versions_used = Signal()

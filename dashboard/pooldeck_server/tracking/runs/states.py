@@ -78,6 +78,14 @@ def reopen(task: Task, now: datetime) -> None:
     settle(Task.objects.filter(pk=task.pk), now)
 
 
+def set_paused(task: Task, is_paused: bool, cause: str, now: datetime) -> None:
+    """Pause or continue a task that the server itself runs, such as a sweep's."""
+    state = AttemptState.ASSIGNED if is_paused else AttemptState.RUNNING
+    if Attempt.objects.filter(pk=task.latest_attempt_id or 0, ended_at=None).update(state=state):
+        Task.objects.filter(pk=task.pk).update(state=State.PAUSED if is_paused else State.RUNNING, cause=cause)
+        settle(Task.objects.filter(pk=task.pk), now)
+
+
 def revise(task: Task, now: datetime) -> None:
     """Recompute final states when a script fails after it has called `finish`."""
     _settle_tasks([task], now)

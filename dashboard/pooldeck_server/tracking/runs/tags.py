@@ -50,6 +50,8 @@ def cancel_dialog(run: Run) -> dict[str, str]:
         detail = "Its flow is interrupted, as by Ctrl-C, and its steps get SIGTERM."
     elif run.kind == Run.Kind.SCRIPT:
         detail = "Its script is interrupted, as by Ctrl-C."
+    elif run.kind == Run.Kind.SWEEP:
+        detail = "It starts no more trials, and cancels those that wait or run."
     elif run.state in WAITING_STATES:
         detail = "It leaves the queue."
     else:

@@ -88,6 +88,8 @@ class Run(Progress):
         SCRIPT = "script"
         METAFLOW = "metaflow"
         NOTEBOOK = "notebook"
+        # The server itself runs a sweep, whose trials are its child runs.
+        SWEEP = "sweep"
 
     # These runs report from a process of their own, which no pool watches.
     SELF_REPORTING_KINDS = (Kind.SCRIPT, Kind.METAFLOW)

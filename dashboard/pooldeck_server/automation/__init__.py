@@ -1,0 +1,1 @@
+"""Work that the server starts by itself: sweeps and schedules."""
