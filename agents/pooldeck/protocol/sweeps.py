@@ -96,6 +96,8 @@ class Config:
     def __init__(self, given: Any) -> None:
         self.ignored: List[Path] = []
         top = self._mapping(given, (), _TOP_KEYS)
+        if "method" not in top and (outer := [key for key, inner in top.items() if _has_method(inner)]):
+            raise BadSweep((outer[0],), "the sweep's keys must be at the top of the file. Remove this line.")
         self.name, self.description, self.flow = (str(top.get(key) or "") for key in ("name", "description", "project"))
         self.method = _choice(top.get("method"), ("method",), METHODS)
         self.run_cap = _whole(top["run_cap"], ("run_cap",), 1, MAX_TRIALS) if top.get("run_cap") is not None else None
@@ -236,6 +238,10 @@ class Config:
                 inner = inner.setdefault(name, {})
             inner[parameter.path[-1]] = values[parameter.name]
         return params
+
+
+def _has_method(given: Any) -> bool:
+    return isinstance(given, dict) and "method" in given
 
 
 def _listed(own: Dict[str, Any], path: Path, names: Tuple[str, ...]) -> Parameter:
