@@ -76,7 +76,7 @@ def _many(site: Site) -> Iterator[Result]:
         starts.append(_start_seconds(site))
         waiting = site.get("runs/", filter=f"parent = {sweep} and state = queued", page_size=100)["results"]
         if waiting:
-            site.post("runs/bulk/", action="cancel", runs=[one["number"] for one in waiting])
+            site.post("runs/bulk/", action="cancel", numbers=[one["number"] for one in waiting])
     detail = f"median of {len(starts)} while it queued trials; {idle:.2f} s without it"
     yield Result("Another job's start beside a large sweep", statistics.median(starts), " s", 1, detail)
     time.sleep(3)
