@@ -21,6 +21,11 @@ SPACE = {
     "momentum": {"min": 0.0, "max": 0.95},
     "width": {"values": [8, 16, 32, 64, 128]},
 }
+_GIVE_RESULTS = """
+from django.db.models.functions import Now, Random
+from pooldeck_server.automation.sweeps.models import Trial
+Trial.objects.filter(sweep={}, outcome="cancelled").update(outcome="completed", value=Random(), seconds=60)
+"""
 
 
 def _start(site: Site, command: list[str], config: dict[str, Any], **caps: int) -> int:
@@ -66,7 +71,7 @@ def _start_seconds(site: Site) -> float:
 
 
 def _many(site: Site) -> Iterator[Result]:
-    """The trials wait in a pool with no node, and are cancelled there, so that 5,000 take a minute."""
+    """The trials wait in a pool with no node, are cancelled there, and then get random results."""
     idle = statistics.median(_start_seconds(site) for _ in range(9))
     site.post("pools/", name="empty")
     config = {"method": "random", "parameters": SPACE, "program": "t.py", "metric": {"name": "loss"}}
@@ -79,6 +84,7 @@ def _many(site: Site) -> Iterator[Result]:
             site.post("runs/bulk/", action="cancel", numbers=[one["number"] for one in waiting])
     detail = f"median of {len(starts)} while it queued trials; {idle:.2f} s without it"
     yield Result("Another job's start beside a large sweep", statistics.median(starts), " s", 1, detail)
+    site.cli("manage", "shell", "--command", _GIVE_RESULTS.format(sweep)).check_returncode()
     time.sleep(3)
     browser = site.browser()
     page_ms = median_ms(lambda: browser.get(f"/runs/{sweep}/").raise_for_status())

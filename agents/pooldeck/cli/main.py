@@ -12,6 +12,7 @@ from pooldeck.cli import (
     environments,
     experiments,
     files,
+    importing,
     launching,
     node,
     pools,
@@ -64,6 +65,7 @@ for command in (server.demo, server.up, access.login, access.config, node.agent,
 # Options after the program's name belong to that program, not to `submit`.
 add(app, launching.submit, allow_interspersed_args=False)
 add(app, entering.exec_, "exec")
+add(app, importing.import_, "import")
 for report in (
     *(entering.shell, entering.stack, entering.forward, entering.notebook),
     *(experiments.train, experiments.experiments),

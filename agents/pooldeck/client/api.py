@@ -61,7 +61,7 @@ def retry_while_unreachable(
         time.sleep(1)
 
 
-def with_query(path: str, **query: Any) -> str:
+def with_query(path: str, /, **query: Any) -> str:
     given = {key: value for key, value in query.items() if value is not None}
     return f"{path}?{urlencode(given, doseq=True, errors='replace')}"
 

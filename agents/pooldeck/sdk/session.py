@@ -40,6 +40,7 @@ class Session:
         self.media_steps = MediaSteps()
         # This has the label of the last version that was logged, by its kind and name.
         self.versions_on_their_way: dict[tuple[str, str], Path] = {}
+        self.before_end: list[Callable[[], None]] = []
         self.rank, self._shares_outbox = rank, shares_outbox
         # The number of calls without a step, and the step after the highest so far. Neither ever decreases.
         self._counted = self._floor = 0
@@ -189,6 +190,8 @@ class Session:
         undoes it."""
         if self.is_over or not self.is_own:
             return
+        while self.before_end:
+            self.before_end.pop()()
         sources.catch_up(self, is_last=True)
         self.is_over = True
         self._packers.clear()

@@ -41,15 +41,17 @@ def init(
     id: str | None = None,
     console: bool = True,
     git: bool = True,
+    tensorboard: str | os.PathLike[str] | bool = False,
 ) -> Run:
     """Start a run. It never raises, and needs no server.
 
     In a pool's task, the first call joins that task's run, and later calls start child runs.
     `id` is a run's `id` or any text of your own. It resumes the run with that id, or starts a new one.
     `console=False` turns off the recording of output, and `git=False` that of the code.
+    `tensorboard` is a folder whose new event files are recorded, or True for the working folder.
     """
     options = {"project": project, "name": name, "tags": tags, "notes": notes, "console": console, "git": git}
-    return begin(None, flow=flow, params=params, id=id, **options)
+    return begin(None, flow=flow, params=params, id=id, tensorboard=tensorboard, **options)
 
 
 def begin(new_id: str | None, *, flow: str | None = None, id: str | None = None, **options: Any) -> Run:
@@ -73,6 +75,10 @@ def begin(new_id: str | None, *, flow: str | None = None, id: str | None = None,
         run = joined or _start(run_id or new_id, project, title, options.get("console", True))
         _by_id[run.id], run._project = run, project
         run.update(**{key: options.get(key) for key in ("params", "tags", "notes", "name")})
+        if run._session and options.get("tensorboard"):
+            from pooldeck.sdk import event_files
+
+            never_raises(event_files.follow)(run._session, options["tensorboard"])
         # A step records no provenance, since its flow has done that once for all steps.
         if run._session and not run._session.defers and not (joined and in_task.is_step()):
             record_provenance(run._session, options.get("git", True))

@@ -52,7 +52,9 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = HAS_TLS
 SECURE_CROSS_ORIGIN_OPENER_POLICY = "same-origin" if HAS_TLS else None
 SECURE_SSL_HOST = _public.netloc
 # API clients do not follow redirects with their token, and may connect from inside the cluster.
-SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{PATH_PREFIX}/'[1:])}(api/|metaflow/|healthz|metrics)"]
+SECURE_REDIRECT_EXEMPT = [
+    f"^{re.escape(f'{PATH_PREFIX}/'[1:])}(api/|metaflow/|mlflow/[^/]+/api/|wandb/(graphql|files/|-/|artifactsV2/)|healthz|metrics)"
+]
 SECURE_HSTS_SECONDS = 180 * 86400 * HAS_TLS
 # These checks ask for HSTS on subdomains and for preloading, which would affect other sites of the owner's domain.
 SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
@@ -91,6 +93,9 @@ INSTALLED_APPS = [
     "pooldeck_server.automation.sweeps",
     "pooldeck_server.automation.schedules",
     "pooldeck_server.integrations.metaflow",
+    "pooldeck_server.integrations.trackers",
+    "pooldeck_server.integrations.mlflow",
+    "pooldeck_server.integrations.wandb",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -130,6 +135,7 @@ BACKGROUND_HANDLERS = [
     "pooldeck_server.compute.entry.stacks",
     "pooldeck_server.automation.sweeps.controller",
     "pooldeck_server.automation.schedules.ticking",
+    "pooldeck_server.integrations.trackers.endings",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -35,6 +35,8 @@ def _routes(kind: str) -> list[URLPattern]:
 urlpatterns = [
     path("api/v1/", include((_routes("API") + api.ROUTES, "api"))),
     path("metaflow/", include("pooldeck_server.integrations.metaflow.service.urls")),
+    path("mlflow/", include("pooldeck_server.integrations.mlflow.urls")),
+    path("wandb/", include("pooldeck_server.integrations.wandb.urls")),
     path("metrics", monitoring.exposition),
     path("healthz", monitoring.health),
     path("admin/login/", sign_in.admin_sign_in),

@@ -17,9 +17,18 @@ from typing import IO, Callable
 
 from pooldeck.delivery.outbox import OUTBOX_VARIABLE, task_outbox
 from pooldeck.monitoring import outcome, processes, sampler
-from pooldeck.node.supervisor import accounts, containers, entrance, gpu_check, local_projects, task_cgroup
+from pooldeck.node.supervisor import (
+    accounts,
+    containers,
+    entrance,
+    gpu_check,
+    local_projects,
+    other_trackers,
+    task_cgroup,
+)
 from pooldeck.node.supervisor.collector import Collector
 from pooldeck.node.supervisor.deadlines import Deadlines
+from pooldeck.node.supervisor.event_files import EventFiles
 from pooldeck.node.supervisor.folder import CANCEL_SIGNAL, AttemptFolder
 from pooldeck.node.supervisor.launch import Launch
 from pooldeck.node.supervisor.output_folder import OutputFolder
@@ -43,7 +52,7 @@ class Supervisor:
         self._selector = selectors.DefaultSelector()
         self._recorder = Recorder(folder)
         self._collector = Collector(launch, self._recorder)
-        masker = masker_for(launch.command, launch.env, launch.secrets)
+        self._masker = masker = masker_for(launch.command, launch.env, launch.secrets)
         self._log = TaskOutput(masker, self._collector.folder, self._record_lines, self._recorder.set_open_line)
         self._samples: deque[tuple[int, sampler.Readings]] = deque(maxlen=1000)
         # A container engine may take a while to report the exit, so its history is longer.
@@ -98,6 +107,7 @@ class Supervisor:
         enter = functools.partial(_enter, launch, work_dir)
         if refusal := self._add_projects() or self._confine() or self._check_gpus(enter):
             return refusal
+        launch = other_trackers.with_variables(launch, self._collector.folder)
         env = {**launch.env, "PWD": work_dir, OUTBOX_VARIABLE: str(self._collector.folder)}
         env.update(entrance.tracing_variables(launch))
         listener = entrance.listen(env[ATTEMPT_VARIABLE]) if ATTEMPT_VARIABLE in env else None
@@ -128,12 +138,14 @@ class Supervisor:
         if listener:
             admit = functools.partial(entrance.admit, listener, dataclasses.replace(launch, env=env), work_dir, tree)
             self._selector.register(listener, selectors.EVENT_READ, admit)
-        self._follow(launcher.pid, tree)
+        event_files = EventFiles(launch, self._collector.folder, self._masker)
+        self._follow(launcher.pid, tree, event_files)
         if listener:
             self._selector.unregister(listener)
             listener.close()
         if launch.container:
             containers.remove(launch.container, launch.env)
+        event_files.finish(self._collector.collect)
         self._drain()
         return self._describe_exit()
 
@@ -189,7 +201,7 @@ class Supervisor:
         )
         return dataclasses.replace(ended, reason=self._fault[0], message=self._fault[1]) if self._fault else ended
 
-    def _follow(self, launcher_pid: int, tree: processes.ProcessTree) -> None:
+    def _follow(self, launcher_pid: int, tree: processes.ProcessTree, event_files: EventFiles) -> None:
         next_sweep = math.inf
         while True:
             self._reap(launcher_pid)
@@ -205,6 +217,7 @@ class Supervisor:
             if now >= self._recorder.flush_due:
                 self._recorder.flush()
             if now >= self._collector.due:
+                event_files.write_some()
                 self._collector.collect()
             self._serve(min(next_sweep, self._recorder.flush_due, self._collector.due) - now)
 

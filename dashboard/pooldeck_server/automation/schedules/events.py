@@ -24,7 +24,8 @@ def handle_ends(ended: Sequence[Run], now: datetime) -> None:
         ticking.tick.queue(schedule=key)
     awaited = {flow for schedule in schedules for flow in schedule.after_flows}
     completed = Run.objects.filter(
-        pk__in=[run.pk for run in ended if run.state == State.COMPLETED], flow__name__in=awaited
+        pk__in=[run.pk for run in ended if run.state == State.COMPLETED and not run.is_history(now)],
+        flow__name__in=awaited,
     )
     # A sweep counts once, and not once for each trial.
     for run in completed.exclude(parent__kind=Run.Kind.SWEEP).select_related("flow"):

@@ -11,6 +11,8 @@ from pooldeck.protocol import engines, environments, limits, uploads
 from pooldeck.protocol.units import format_bytes
 from pooldeck_server.core.errors import Forbidden, Refused
 from pooldeck_server.core.sockets.base import read
+from pooldeck_server.integrations.trackers import requests as tracker_requests
+from pooldeck_server.integrations.wandb import signed_urls
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Role
 from pooldeck_server.team.accounts.selectors import project_named
@@ -25,6 +27,21 @@ _BATCH_UPLOAD = re.compile(r"/api/v1/attempts/[^/]+/batches/")
 _FILE_UPLOAD = re.compile(r"/api/v1/runs/([^/]+)/artifacts/")
 _PART_UPLOAD = re.compile(r"/api/v1/uploads/[^/]+/parts/[^/]+/")
 _DATASTORE_UPLOAD = re.compile(r"/metaflow/([^/]+)/files/.+")
+_MLFLOW_UPLOAD = re.compile(r"/mlflow/([^/]+)/api/2.0/mlflow-artifacts/artifacts/.+", re.DOTALL)
+_WANDB_UPLOAD = re.compile(r"/wandb/-/uploads/([^/]+)")
+_TRACKERS = ("/wandb/", "/mlflow/")
+
+
+def _tracker_limit(path: str, authorization: bytes, size_bytes: int) -> int:
+    if signed := _WANDB_UPLOAD.fullmatch(path):
+        signed_urls.read(signed_urls.UPLOAD, signed[1])
+        return _limit_if_room(limits.FILE_BYTES, size_bytes)
+    if (caller := tracker_requests.caller_with(authorization.decode("latin-1"))) is None:
+        raise Forbidden("An upload needs a user's or a task's token. Make a new one in the dashboard.")
+    if upload := _MLFLOW_UPLOAD.fullmatch(path):
+        caller.require_role(project_named(caller, upload[1]), Role.MEMBER)
+        return _limit_if_room(limits.FILE_BYTES, size_bytes)
+    return tracker_requests.BODY_BYTES
 
 
 def _upload_limit(path: str, authorization: bytes, size_bytes: int) -> int:
@@ -67,18 +84,43 @@ class BodyLimit:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope["headers"])
         size_bytes, limit = int(headers.get(b"content-length", 0)), settings.DATA_UPLOAD_MAX_MEMORY_SIZE
-        if size_bytes > limit and scope["method"] == ("POST" if scope["path"] == _LOCKS else "PUT"):
+        is_trackers = scope["path"].startswith(_TRACKERS)
+        if size_bytes > limit and (is_trackers or scope["method"] == ("POST" if scope["path"] == _LOCKS else "PUT")):
             try:
-                limit = await read(_upload_limit, scope["path"], headers.get(b"authorization", b""), size_bytes)
+                limit = await read(
+                    _tracker_limit if is_trackers else _upload_limit,
+                    scope["path"],
+                    headers.get(b"authorization", b""),
+                    size_bytes,
+                )
             except Refused as refusal:
                 await _refuse(send, refusal.status, refusal.code, str(refusal))
                 return
-        if b"transfer-encoding" in headers:
+        if b"transfer-encoding" in headers and is_trackers and await _is_empty(receive):
+            await self._application(scope, _after_empty_body(receive), send)
+        elif b"transfer-encoding" in headers:
             await _refuse(send, 411, "length_required", "Send the request with a Content-Length.")
         elif size_bytes > limit:
             await _refuse(send, 413, "too_large", f"The request is larger than {format_bytes(limit)}. Send less.")
         else:
             await self._application(scope, receive, send)
+
+
+async def _is_empty(receive: Any) -> bool:
+    """Other trackers' clients send an empty file in chunks, without a length."""
+    while not (message := await receive()).get("body"):
+        if not message.get("more_body"):
+            return message["type"] == "http.request"
+    return False
+
+
+def _after_empty_body(receive: Any) -> Any:
+    unread = [{"type": "http.request", "body": b""}]
+
+    async def replay() -> Any:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 async def _refuse(send: Any, status: int, code: str, detail: str) -> None:

@@ -25,9 +25,9 @@ def attempts(request: Request) -> Response:
     serializer = serializers.NewAttempt(data=request.data)
     serializer.is_valid(raise_exception=True)
     given = dict(serializer.validated_data)
-    sent_at = given.pop("sent_at")
+    sent_at, joined_name = given.pop("sent_at"), given.pop("joined_name")
     opening = Opening(str(given.pop("attempt")), str(given.pop("run")), **given)
-    work = partial(scripts.open_attempt, caller_of(request), opening, sent_at, timezone.now())
+    work = partial(scripts.open_attempt, caller_of(request), opening, sent_at, timezone.now(), joined_name)
     return Response(vars(writer.run(work, opening.run)))
 
 

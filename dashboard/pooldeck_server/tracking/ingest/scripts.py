@@ -28,8 +28,11 @@ class NoRoom(Refused):
     code = "no_room"
 
 
-def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime) -> Receipt:
-    """`sent_at` and the opening's start are both on the script's clock."""
+def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime, joined_name: str = "") -> Receipt:
+    """`sent_at` and the opening's start are both on the script's clock.
+
+    Processes that join a run under one `joined_name` share a task, so each resumes the one before.
+    """
     started_at = _on_own_clock(opening.started_at, sent_at, now)
     # The ranks of a launch all arrive at once, and the run may have no row to lock yet.
     locks.hold_named(f"run {opening.run}")
@@ -37,7 +40,11 @@ def open_attempt(caller: Caller, opening: Opening, sent_at: float, now: datetime
     known = next(iter(Run.objects.filter(uuid=opening.run).only(*_RUN_FIELDS).order_by()), None)
     run = _resumed(caller, known) if known else _new_run(caller, opening, started_at)
     attempt = next(iter(raw_sql.load(Attempt, uuid=opening.attempt)), None)
-    if attempt is None:
+    if attempt is None and opening.joins and joined_name:
+        task = run.tasks.get_or_create(name=joined_name, has_joined=True)[0]
+        run.tasks.filter(pk=task.pk).update(state=State.RUNNING, ended_at=None, cancel_requested=False)
+        attempt = _add_attempt(task, Q(attempt__task=task), opening, started_at, now)
+    elif attempt is None:
         begin = _begin_step if opening.task else _begin if known or opening.joins else _begin_run
         attempt = begin(run, opening, started_at, now)
     elif attempt.run_id != run.pk or attempt.task.job_id:

@@ -25,6 +25,12 @@ class NewAttempt(serializers.Serializer):
     )
 
     joins = serializers.BooleanField(default=False, help_text="Another process keeps the run alive.")
+    joined_name = serializers.CharField(
+        default="",
+        allow_blank=True,
+        max_length=limits.TITLE_CHARS,
+        help_text="Those that join under one name resume one another.",
+    )
     parent_run = serializers.CharField(
         default="", allow_blank=True, max_length=36, help_text="The id of the run in whose task it was started."
     )

@@ -84,7 +84,10 @@ def add_version(
     digest = registry.digest_of(files, new.source)
     version = entry.versions.filter(digest=digest).first() if new.kind == registry.DATASET and not fields else None
     if version is None:
-        number = Entry.objects.values_list("last_number", flat=True).get(pk=entry.pk) + 1
+        last = Entry.objects.values_list("last_number", flat=True).get(pk=entry.pk)
+        # An import keeps the number that the version had.
+        if not last < (number := fields.get("number", last + 1)) < 2**31:
+            raise Conflict(f"{entry.name} has had a version {number} already. Import into another project.")
         Entry.objects.filter(pk=entry.pk).update(last_number=number)
         version = Version.objects.create(
             **{"uuid": new.id, "entry": entry, "number": number, "creator": caller.user, "run": run, **fields},

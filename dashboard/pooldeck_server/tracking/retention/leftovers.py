@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import PROTECT, Exists, OuterRef, Q, QuerySet
 
 from pooldeck_server.core import locks
 from pooldeck_server.core.background import jobs
@@ -16,7 +17,6 @@ from pooldeck_server.tracking.runs.models import (
     KnownName,
     Param,
     Provenance,
-    Run,
     SharedText,
     SourceFile,
 )
@@ -27,7 +27,16 @@ WHILE_IN_USE = timedelta(seconds=0.1)
 
 
 def _flows() -> QuerySet[Flow]:
-    return Flow.objects.exclude(Exists(Run.with_deleted.filter(flow=OuterRef("pk"))))
+    """Runs keep their flow, and so does any other row that protects it."""
+    relations: list[Any] = [
+        one for one in Flow._meta.get_fields(include_hidden=True) if one.auto_created and one.is_relation
+    ]
+    holders = (
+        one.related_model._base_manager.filter(**{one.field.name: OuterRef("pk")})
+        for one in relations
+        if one.on_delete is PROTECT
+    )
+    return Flow.objects.filter(*(~Exists(rows) for rows in holders))
 
 
 def _texts() -> QuerySet[SharedText]:

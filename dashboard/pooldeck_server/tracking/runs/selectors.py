@@ -160,6 +160,10 @@ def require_change(caller: Caller, of_run: Run, verb: str) -> None:
         raise Forbidden(f"Only its owner or an admin of project {of_run.project.name} may {verb} run {of_run.pk}.")
 
 
+def was_deleted(run_id: UUID) -> bool:
+    return DeletedRun.objects.filter(uuid=run_id).exists()
+
+
 def refuse_if_deleted(reference: str) -> None:
     if len(reference) >= _UUID_CHARS and DeletedRun.objects.filter(by_number_or_id(reference)).exists():
         raise NotFound("That run has been deleted.", "run_deleted")

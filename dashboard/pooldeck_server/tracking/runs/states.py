@@ -201,7 +201,7 @@ def _record_changes(runs: Sequence[Run], now: datetime) -> None:
     if parents := {run.parent_id for run in runs if run.parent_id}:
         live.changed(*map(live.run_topic, Run.objects.filter(pk__in=parents).values_list("uuid", flat=True)))
     for run in runs:
-        if run.state in _ALERTS:
+        if run.state in _ALERTS and not run.is_history(now):
             raising.about_run(_ALERTS[run.state], run, run.cause, now)
     if ended := [run for run in runs if run.is_final]:
         signals.runs_ended.send(Run, runs=ended, now=now)

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     """One start of a program, with an attempt for each rank."""
 
     attempt_ids: frozenset[int]
-    # Launches of one lineage resume one another. Each Metaflow task, and each joined process, has its own lineage.
+    # Launches of one lineage resume one another. Each Metaflow task, and each joined task, has its own lineage.
     lineage: Any
     # A retry repeats training, but a script that resumes a run by its id may only be evaluating it.
     may_evaluate: bool
@@ -47,7 +47,7 @@ def of_run(run_id: int, beside_task: int | None = None) -> list[Launch]:
     lineages = defaultdict(list)
     for start in map(_Start._make, attempts.order_by("assigned_at", "pk").values_list(*_FIELDS)):
         is_step = start.run_kind == Run.Kind.METAFLOW
-        lineages[start.has_joined and start.attempt_id, is_step and start.task_id].append(start)
+        lineages[start.has_joined and start.task_id, is_step and start.task_id].append(start)
     return [
         Launch(frozenset(one.attempt_id for one in starts), lineage, not (starts[0].job_id or any(lineage)))
         for lineage, in_order in lineages.items()

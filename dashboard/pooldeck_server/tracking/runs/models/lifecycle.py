@@ -1,7 +1,7 @@
 """Runs, jobs, tasks and attempts. The primary key is the number that people see, and `uuid` is the API's id."""
 
 import uuid
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import ClassVar
 
@@ -141,6 +141,10 @@ class Run(Progress):
     @property
     def title(self) -> str:
         return self.name or self.flow.name
+
+    def is_history(self, now: datetime) -> bool:
+        """Return whether it ended so long ago that its end is no news, as for a run that is imported."""
+        return self.ended_at is not None and now - self.ended_at > timedelta(days=1)
 
     @property
     def gpu_hours(self) -> float:

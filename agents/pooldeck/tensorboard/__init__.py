@@ -1,0 +1,1 @@
+"""Reads TensorBoard's event files, for a running script and for an import. It needs only the standard library."""

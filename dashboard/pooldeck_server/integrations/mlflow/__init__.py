@@ -1,0 +1,1 @@
+"""Serves MLflow's REST protocol for tracking, artifacts and the model registry."""

@@ -1,0 +1,1 @@
+"""What the protocols of W&B and MLflow share."""
