@@ -24,7 +24,8 @@ TRAINERS = """
             return loss
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(8, 8, 8, 1, 1, bos_token_id=0, eos_token_id=0))
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config)
     makers = {"wandb": loggers.WandbLogger, "mlflow": loggers.MLFlowLogger}
     makers["tensorboard"] = lambda: loggers.TensorBoardLogger("logs")
     for name, make in makers.items():

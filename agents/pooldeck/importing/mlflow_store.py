@@ -180,7 +180,7 @@ class _Importer:
             stored = dict(self._stored(address, "")) if sizes else {}
             for name, size_bytes in sizes.items():
                 with self._target.isolated("files", f"{uri}/{name}"):
-                    if self._target.api and stored.get(name) != size_bytes:
+                    if self._target.api and stored.get(name) != (size_bytes or 0):
                         path = folder / name if folder else Path(store.download_artifacts(name, scratch))
                         self._target.put_file(f"{self._base}/mlflow-artifacts/artifacts/{address}/{quote(name)}", path)
                         if not folder:

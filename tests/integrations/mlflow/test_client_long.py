@@ -46,7 +46,7 @@ READ = """
             "parent": parent and parent.info.run_name,
             "tags": [data.tags.get(one) for one in ("team", "mlflow.note.content", "estimator_name")],
             "history": sorted((one.step, one.value) for one in client.get_metric_history(key, "loss")),
-            "files": [(one.path, one.file_size) for at in (None, "inner") for one in client.list_artifacts(key, at)],
+            "files": [(one.path, one.file_size or 0) for at in (None, "inner") for one in client.list_artifacts(key, at)],
             "inputs": [one.dataset.digest for one in run.inputs.dataset_inputs],
         }
     for text in ("metrics.loss < 0.2", "params.lr = '0.01' AND tags.team LIKE 'vi%'", "status != 'FINISHED'", ""):

@@ -19,9 +19,9 @@ from pooldeck.node.supervisor.launch import Launch
 # This repeats a name in `protocol.sweeps`, which is slow to import.
 _SWEEP_PARAMS = "POOLDECK_SWEEP_PARAMS"
 _OF_WANDB = re.compile(
-    r"WANDB_(API_KEY|BASE_URL|IDENTITY_TOKEN_FILE|CONFIG_DIR)\b|^base_url\b|machine \S*wandb", re.MULTILINE
+    r"WANDB_(API_KEY|BASE_URL|IDENTITY_TOKEN_FILE|CONFIG_DIR) *=|^base_url\b|machine \S*wandb", re.MULTILINE
 )
-_OF_MLFLOW = re.compile(r"MLFLOW_(TRACKING_|REGISTRY_URI|RUN_ID|EXPERIMENT_ID)")
+_OF_MLFLOW = re.compile(r"MLFLOW_(TRACKING_|REGISTRY_URI|RUN_ID|EXPERIMENT_ID)\w* *=")
 _READ_BYTES = 65536
 
 
@@ -48,7 +48,7 @@ def with_variables(launch: Launch, outbox: Path) -> Launch:
 
 def _own_settings(launch: Launch) -> str:
     """Return all the text in which a user's settings could be. A container's variables are in its command."""
-    home, texts = Path(launch.env.get("HOME", "/")), [*launch.env, *launch.command]
+    home, texts = Path(launch.env.get("HOME", "/")), [*(f"{name}=" for name in launch.env), *launch.command]
     paths = [
         home / ".netrc",
         home / ".config/wandb/settings",

@@ -80,6 +80,7 @@ def create(call: Call) -> Json:
 
     def work() -> LoggedModel:
         flow = experiments.writable(call, call.get("experiment_id", str))
+        locks.hold_named(f"logged model {key}")
         if known := _models(call).filter(key=key).first():
             return known
         if source:

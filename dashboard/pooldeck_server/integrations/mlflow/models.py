@@ -51,7 +51,7 @@ class LatestPoint(models.Model):
 class LoggedModel(models.Model):
     """A model of MLflow 3 that need not be registered. Its files are among its run's."""
 
-    key = fields.CharField(max_length=40, unique=True)
+    key = fields.CharField(max_length=40, db_index=True)
     run = models.ForeignKey(Run, models.CASCADE, related_name="+")
     flow = models.ForeignKey(Flow, models.PROTECT, related_name="+")
     name = fields.CharField(max_length=KEY_CHARS)

@@ -83,7 +83,7 @@ def info_of(client_run: ClientRun, run: Run) -> Json:
         "start_time": state.get("start_time", as_ms(run.created_at)),
         "end_time": state.get("end_time") or as_ms(run.ended_at),
         "artifact_uri": f"mlflow-artifacts:/{experiment}/{key}/artifacts",
-        "lifecycle_stage": "deleted" if state.get("is_deleted") else "active",
+        "lifecycle_stage": "deleted" if client_run.is_deleted else "active",
     }
 
 
@@ -183,8 +183,7 @@ def search(call: Call) -> Json:
     guests = ClientRun.objects.filter(tracker=MLFLOW, has_joined=True, flow__in=[key for key in flows if key])
     runs = Run.objects.filter(Q(flow__in=[key for key in flows if key]) | Q(pk__in=guests.values("run")))
     candidates = numbers.fetch(runs.order_by("-created_at", "-pk"), "id").tolist()
-    tagged = Tag.objects.filter(name=DELETED_TAG).values("run")
-    deleted = set(numbers.fetch(ClientRun.objects.filter(run__in=tagged, state__has_key="is_deleted")).tolist())
+    deleted = set(numbers.fetch(ClientRun.objects.filter(is_deleted=True)).tolist())
     if gone := [key for key, flow in flows.items() if experiments.is_deleted(flow)]:
         deleted.update(numbers.fetch(Run.objects.filter(flow__in=gone), "id").tolist())
     if view_type != "ALL":
@@ -237,8 +236,8 @@ class _Columns:
     def _datasets(self, name: str) -> dict[int, Any]:
         if name not in ("name", "digest", "context"):
             raise Refused("Invalid dataset key. Use name, digest or context.")
-        inputs = self._client_runs.filter(state__has_key="datasets").values_list("run", "state")
-        return {run_id: [_dataset_value(one, name) for one in state["datasets"]] for run_id, state in inputs}
+        inputs = self._client_runs.values_list("run", "state")
+        return {run_id: [_dataset_value(one, name) for one in state.get("datasets", ())] for run_id, state in inputs}
 
     def _attributes(self, name: str) -> dict[int, Any]:
         if (name := _ALIASES.get(name, name)) not in _COLUMNS:

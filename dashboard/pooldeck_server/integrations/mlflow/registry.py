@@ -92,7 +92,7 @@ def _entry_message(entry: Entry, is_whole: bool = True) -> Json:
 
 def _annotate(call: Call, owner: Entry | Version, tags: dict[str, str]) -> None:
     masker = secrets.masker(call.project.pk)
-    description = masker.text(call.get("description", str)) if "description" in call.given else None
+    description = masker.text(call.get("description", str)) if call.given.get("description") is not None else None
     actions.annotate(call.caller, owner, description, describing.masked(masker, tags))
 
 
@@ -227,7 +227,7 @@ def move_to_stage(call: Call) -> Json:
     if call.get("archive_existing_versions", bool, False):
         if stage not in ("Staging", "Production"):
             raise Refused("Only a move to Staging or Production can archive the versions that are there.")
-        for other in selectors.of_entry(version.entry).filter(foreign__mlflow__stage=stage):
+        for other in [one for one in selectors.of_entry(version.entry) if _own(one).get("stage") == stage]:
             _change_own(call, other, stage="Archived")
     _change_own(call, version, stage=stage)
     return get_version(call)

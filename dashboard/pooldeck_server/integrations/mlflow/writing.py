@@ -63,7 +63,6 @@ def create(call: Call) -> Json:
             own_key = (run_id := uuid.uuid4()).hex
         client_run = recording.begin(call.caller, MLFLOW, flow, own_key, run_id, start_ms / 1000, _parent(call, tags))
         client_run.state = {"start_time": start_ms, "user": call.get("user_id", str, "")[:200], "is_new": True}
-        client_run.state |= {"in_task": True} if call.caller.task else {}
         _set_tags(call, client_run, tags)
         _add_provenance(client_run, tags)
         client_run.save()
@@ -108,7 +107,7 @@ def _change(
             found = ClientRun.objects.get_or_create(tracker=MLFLOW, flow=found.flow, key=found.key, defaults=fields)[0]
 
     def checked(client_run: ClientRun) -> Json:
-        if client_run.state.get("is_deleted") and not may_be_deleted:
+        if client_run.is_deleted and not may_be_deleted:
             raise Refused(f"The run {client_run.key} must be in the 'active' state. Restore it first.")
         before = json.dumps(client_run.state)
         client_run.state.pop("is_new", None)
@@ -252,7 +251,7 @@ def delete_tag(call: Call) -> Json:
 
 def delete(call: Call) -> Json:
     def work(client_run: ClientRun) -> None:
-        client_run.state["is_deleted"] = True
+        ClientRun.objects.filter(pk=client_run.pk).update(is_deleted=True)
         describing.annotate(call.caller, client_run.run, None, None, [reading.DELETED_TAG])
 
     return _change(call, work, may_be_deleted=True)
@@ -260,7 +259,7 @@ def delete(call: Call) -> Json:
 
 def restore(call: Call) -> Json:
     def work(client_run: ClientRun) -> None:
-        if client_run.state.pop("is_deleted", None):
+        if ClientRun.objects.filter(pk=client_run.pk, is_deleted=True).update(is_deleted=False):
             describing.annotate(call.caller, client_run.run, None, None, (), [reading.DELETED_TAG])
 
     return _change(call, work, may_be_deleted=True)

@@ -33,7 +33,7 @@ def handle_stop(tasks: QuerySet[Task]) -> None:
 
 
 def _left_open_by(run_ids: Sequence[int]) -> QuerySet[ClientRun]:
-    return _open().filter(Q(run__in=run_ids, has_joined=True) | Q(run__parent__in=run_ids, state__has_key="in_task"))
+    return _open().filter(Q(run__in=run_ids, has_joined=True) | Q(run__parent__in=run_ids, is_in_task=True))
 
 
 def handle_ends(ended: Sequence[Run]) -> None:

@@ -21,6 +21,9 @@ class ClientRun(models.Model):
     attempt = models.ForeignKey(Attempt, models.SET_NULL, null=True, related_name="+")
     # The client runs in a pool's task, and logs to that task's run.
     has_joined = models.BooleanField(default=False)
+    is_in_task = models.BooleanField(default=False)
+    # MLflow's client has deleted it, and may restore it.
+    is_deleted = models.BooleanField(default=False)
     # The client wants this back, or it tells a repeated request from a new one.
     state = fields.VerbatimJSONField(default=dict)
     created_at = models.DateTimeField(default=timezone.now)

@@ -42,7 +42,9 @@ def begin(
 ) -> ClientRun:
     """Make the run, or join the caller's task's. Call this on the writer."""
     own = _free_run_of_task(caller) if parent is None else None
-    client_run = ClientRun(tracker=tracker, flow=flow, key=key, has_joined=own is not None)
+    client_run = ClientRun(
+        tracker=tracker, flow=flow, key=key, has_joined=own is not None, is_in_task=bool(caller.task)
+    )
     _open(caller, client_run, own.uuid if own else run_id, start, str(parent.uuid) if parent else "")
     return client_run
 

@@ -58,7 +58,6 @@ def _find_or_begin(call: Call) -> ClientRun:
     if found := calls.existing(call.project, flow.name, key):
         return found
     client_run = recording.begin(call.caller, WANDB, flow, key, recording.run_id_for(WANDB, flow, key), time.time())
-    client_run.state = {"in_task": True} if call.caller.task else {}
     endings.note_heartbeat(client_run)
     client_run.save()
     return client_run

@@ -110,7 +110,7 @@ def take(caller: Caller, lines: Lines, client_run: ClientRun) -> bool:
     state, masker = client_run.state, describing.masker_for(client_run)
     rows = {name: list(_new_rows(state, name, given)) for name, given in lines.rows.items()}
     # On a pool, the task's own output and readings are recorded already.
-    console = _new_console(state, lines.console) if "in_task" not in state else []
+    console = _new_console(state, lines.console) if not client_run.is_in_task else []
     times = [_number(row.get("_timestamp"), time.time()) for some in rows.values() for row in some if row]
     times += [at for _, (_, at, _) in console]
     if times and not recording.is_open(client_run):
@@ -176,9 +176,11 @@ def _date(client_run: ClientRun, rows: dict[str, list[Json | None]], times: list
 def _flat(row: Json, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
     """Join nested names with dots, as W&B does."""
     for name, value in row.items():
+        if not prefix and name in ("_step", "_timestamp", "_runtime", "_wandb"):
+            continue
         if isinstance(value, dict) and "_type" not in value and depth < limits.NESTING:
             yield from _flat(value, f"{prefix}{name}.", depth + 1)
-        elif prefix or name not in ("_step", "_timestamp", "_runtime", "_wandb"):
+        else:
             yield f"{prefix}{name}", value
 
 

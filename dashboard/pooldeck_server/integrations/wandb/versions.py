@@ -215,6 +215,16 @@ def by_name(call: Call) -> Json:
     return {"project": {"artifact": artifact, "artifactCollectionMembership": _membership(artifact)}}
 
 
+def of_run(call: Call) -> Json:
+    run, way = call.client_run("run", "runName").run, "output" if "outputArtifacts" in call.query else "input"
+    chosen = selectors.versions(call.caller).filter(
+        Q(run=run) if way == "output" else Q(pk__in=run.version_uses.values("version"))
+    )
+    page, info = call.page(found := list(chosen.order_by("pk")))
+    listed = {"totalCount": len(found), "pageInfo": info, "edges": calls.edges([_message(call, one) for one in page])}
+    return {"project": {"run": {"artifacts": listed, f"{way}Artifacts": listed}}}
+
+
 def type_by_name(call: Call) -> Json:
     found = latest(call.caller, call.project, call.flow_name, call.get("name", str).partition(":")[0])
     return {"project": {"artifact": found and {"artifactType": {"name": type_of(found)}}}}

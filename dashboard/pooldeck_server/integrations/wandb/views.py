@@ -89,6 +89,7 @@ OPERATIONS: dict[str, Callable[[Call], Json]] = {
         ("ArtifactFileURLs", "ArtifactFileURLsByManifestEntries", "GetArtifactMembershipFileUrls"),
         versions.file_addresses,
     ),
+    **dict.fromkeys(("RunInputArtifacts", "RunOutputArtifacts"), versions.of_run),
     "ArtifactType": versions.type_by_name,
     "UseArtifact": versions.use,
     **dict.fromkeys(("UpdateArtifact", "updateArtifact"), versions.update),

@@ -26,7 +26,7 @@ class Migration(migrations.Migration):
             name='LoggedModel',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('key', pooldeck_server.core.fields.CharField(max_length=40, unique=True)),
+                ('key', pooldeck_server.core.fields.CharField(db_index=True, max_length=40)),
                 ('name', pooldeck_server.core.fields.CharField(max_length=250)),
                 ('details', pooldeck_server.core.fields.VerbatimJSONField(default=dict)),
                 ('flow', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='runs.flow')),

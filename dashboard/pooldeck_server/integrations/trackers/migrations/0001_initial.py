@@ -20,6 +20,8 @@ class Migration(migrations.Migration):
                 ('tracker', pooldeck_server.core.fields.CharField(choices=[('wandb', 'W&B'), ('mlflow', 'MLflow')], max_length=8)),
                 ('key', pooldeck_server.core.fields.CharField(max_length=128)),
                 ('has_joined', models.BooleanField(default=False)),
+                ('is_in_task', models.BooleanField(default=False)),
+                ('is_deleted', models.BooleanField(default=False)),
                 ('state', pooldeck_server.core.fields.VerbatimJSONField(default=dict)),
                 ('created_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('heard_at', models.DateTimeField(null=True)),
