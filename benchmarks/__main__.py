@@ -24,6 +24,7 @@ NAMES = (
         "entering",
         "workspace",
         "sweeps",
+        "switching",
     ),
 )
 

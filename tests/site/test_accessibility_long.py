@@ -19,6 +19,9 @@ NUMBERS |= {"sweep": 7, "model": 1, "schedule": 1}
 NOT_OURS = (
     "/api/",
     "/metaflow/",
+    "/mlflow/",
+    "/wandb/",
+    "{signed_download}",
     "/admin/",
     "/cards/",
     "/healthz",

@@ -19,7 +19,7 @@ from pooldeck_server.fleet.pools.joining import create_join_token
 from pooldeck_server.tracking.reports import actions as reports
 from pooldeck_server.tracking.reports import content as report_content
 from pooldeck_server.tracking.workspace import saved_views
-from tests.support import media
+from tests.support import media, trackers
 from tests.support.cluster import GIB, api_of, api_with, columns
 from tests.support.fake_flow import FakeFlow, content
 from tests.support.traces import paused, training
@@ -70,6 +70,7 @@ class SampleData:
         self._add_flow()
         self._add_jobs()
         self._add_automation()
+        self._add_other_trackers()
         # The recipient is added last, and for an alert that will not recur, so that nothing is sent to it.
         hook = {"address": hook_url, "kinds": ["nan_loss"]}
         self.recipient = accepted(cluster.api.post("/api/v1/alert-recipients/", hook))["id"]
@@ -164,3 +165,14 @@ class SampleData:
         self.sweep = accepted(self.api.post("/api/v1/sweeps/", sweep))["number"]
         schedule = {"name": f"{PRIVATE}-yearly", "cron": "0 0 29 2 *", "job": {"command": [PRIVATE], "pool": "lab"}}
         self.schedule = accepted(self.api.post("/api/v1/schedules/", schedule))["id"]
+
+    def _add_other_trackers(self):
+        mlflow, tags = trackers.Mlflow(self.api), [{"key": "k", "value": PRIVATE}]
+        self.experiment = mlflow.post("experiments/create", name="logged")["experiment_id"]
+        self.client_run = mlflow.start(experiment_id=self.experiment, tags=tags)
+        mlflow.log(self.client_run, loss=[(0, 1.0), (1, 0.5)])
+        model = {"experiment_id": self.experiment, "source_run_id": self.client_run, "tags": tags}
+        self.logged_model = mlflow.post("logged-models", **model)["model"]["info"]["model_id"]
+        self.wandb = trackers.Wandb(self.api, "logged", "one", displayName=PRIVATE)
+        self.wandb.stream(history=[{"_step": 0, "loss": 1}])
+        self.draft = self.wandb.draft(f"{PRIVATE}-data")

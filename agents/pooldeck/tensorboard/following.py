@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import stat
 import threading
 import time
@@ -31,26 +32,25 @@ SEARCHED_ENTRIES = 100_000
 FOLLOWED_FILES = 1000
 # A search waits this many times as long as the last one took, and at least a second.
 _SEARCH_PAUSE = 200
-# A file server's clock may differ from this machine's, so a file's age is taken from its events.
-_EARLY_SECONDS = 1.0
+# A file server's clock may be this far behind this machine's.
+_CLOCK_MARGIN_SECONDS = 60
 
 
 class _Followed:
-    def __init__(self, top: Path) -> None:
-        self.top, self.reader = top, EventReader()
+    def __init__(self, top: Path, is_new: bool) -> None:
+        self.top, self.is_new, self.reader = top, is_new, EventReader()
         self.placement: folders.Placement | None = None
-        self.is_old = False
 
 
 class Follower:
     """Calls `deliver` on its own thread, so that a hung disk stalls nothing else.
 
-    Files that hold events from before its start are left alone, and so are those that `owner` does not own.
+    Events from before its start are left out, and so are files that `owner` does not own.
     """
 
     def __init__(self, tops: Sequence[Path], deliver: Callable[[list[Item]], None], owner: int | None = None) -> None:
         self._tops, self._deliver, self._owner = tops, deliver, owner
-        self._since = time.time() - _EARLY_SECONDS
+        self._since = time.time()
         self._files: dict[Path, _Followed] = {}
         self._first_run: Path | None = None
         self._is_over = threading.Event()
@@ -76,26 +76,21 @@ class Follower:
 
     def _search(self) -> None:
         for top in self._tops:
-            for path in folders.find(top, SEARCHED_ENTRIES):
-                if path not in self._files and len(self._files) < FOLLOWED_FILES and self._may_be_new(path):
-                    self._files[path] = _Followed(top)
-
-    def _may_be_new(self, path: Path) -> bool:
-        """Writers put the time into a file's name, which spares opening thousands of old ones."""
-        made = "".join(path.name.partition("tfevents.")[2].split(".")[:1])
-        return not (made.isascii() and made.isdecimal()) or int(made) >= int(self._since)
+            for path in (path for path in folders.find(top, SEARCHED_ENTRIES) if path not in self._files):
+                with contextlib.suppress(OSError):
+                    if (
+                        len(self._files) < FOLLOWED_FILES
+                        and path.lstat().st_mtime > self._since - _CLOCK_MARGIN_SECONDS
+                    ):
+                        self._files[path] = _Followed(top, _second_in_name(path) > self._since)
 
     def _read(self, path: Path, followed: _Followed) -> None:
-        if followed.is_old:
-            return
         with self._open(path) as file:
             while (items := followed.reader.read(file)) is not None:
                 if items and followed.placement is None:
-                    if items[0].time < self._since and not _has_time_in_name(path):
-                        followed.is_old = True
-                        return
                     followed.placement = folders.place(path, followed.top, items[0])
-                if items:
+                # A script may give its events any time, so all of a new file counts.
+                if items := items if followed.is_new else [item for item in items if item.time >= self._since]:
                     self._deliver(self._named(items, followed))
 
     def _open(self, path: Path) -> BinaryIO:
@@ -124,8 +119,9 @@ class Follower:
         ]
 
 
-def _has_time_in_name(path: Path) -> bool:
-    return path.name.partition("tfevents.")[2][:9].isdecimal()
+def _second_in_name(path: Path) -> int:
+    found = re.search(r"tfevents\.([0-9]{1,12})\.", path.name)
+    return int(found[1]) if found else 0
 
 
 def masked_params(params: dict[str, Any], masker: Masker) -> dict[str, Any]:

@@ -46,7 +46,7 @@ READ = """
             "parent": parent and parent.info.run_name,
             "tags": [data.tags.get(one) for one in ("team", "mlflow.note.content", "estimator_name")],
             "history": sorted((one.step, one.value) for one in client.get_metric_history(key, "loss")),
-            "files": [(one.path, one.file_size or 0) for at in (None, "inner") for one in client.list_artifacts(key, at)],
+            "files": [(f.path, f.file_size or 0) for at in (None, "inner") for f in client.list_artifacts(key, at)],
             "inputs": [one.dataset.digest for one in run.inputs.dataset_inputs],
         }
     for text in ("metrics.loss < 0.2", "params.lr = '0.01' AND tags.team LIKE 'vi%'", "status != 'FINISHED'", ""):
@@ -85,7 +85,7 @@ def test_one_script_reads_back_the_same_values_from_both_servers(tracker, real, 
     assert read_back(tracker, "both", peers.variables(tracker)) == real[1]
     runs = {run["name"]: tracker.run(run["id"]) for run in tracker.get("runs/", flow="both")["results"]}
     assert [runs[name]["state"] for name in ("parent", "child", "broken")] == ["completed", "completed", "failed"]
-    assert runs["child"]["parent"]["id"] == runs["parent"]["id"] and runs["parent"]["tags"] == ["team:vision"]
+    assert runs["child"]["parent"] == runs["parent"]["id"] and runs["parent"]["tags"] == ["team:vision"]
     media = tracker.get(f"runs/{runs['parent']['id']}/media/")["results"]
     assert {(one["name"], one["kind"]) for one in media} == {("samples", "image"), ("eval", "table")}
     page = visit(tracker)

@@ -1,5 +1,6 @@
 """Checks every route and socket, with each kind of caller, against access_table.txt."""
 
+import base64
 import json
 import re
 import time
@@ -22,9 +23,10 @@ from pooldeck_server.compute.entry import notebooks, stacks
 from pooldeck_server.core import writer
 from pooldeck_server.fleet.environments.models import Environment
 from pooldeck_server.fleet.pools.models import Pool
+from pooldeck_server.integrations.wandb.versions import md5_of
 from pooldeck_server.site.sockets import routing
 from pooldeck_server.team.accounts import actions as accounts
-from pooldeck_server.tracking.registry.models import Entry
+from pooldeck_server.tracking.registry.models import Entry, Version
 from pooldeck_server.tracking.reports import actions as reports
 from pooldeck_server.tracking.reports import files
 from pooldeck_server.tracking.reports.models import Report
@@ -47,6 +49,11 @@ STRANGERS = {"none", "outsider", "spare", "join"}
 # These writes only record a token's last use or a browser's session.
 HARMLESS_WRITES = re.compile(r'UPDATE "accounts_token" SET "last_used_at"|.*"django_session"')
 ROW = re.compile(r"([A-Z]+) +(\S+) +([a-z ]+?)(?: \((\d+)\))?(?: +([A-Z]+|[{[].*))?")
+
+
+def is_api(path):
+    is_listed = re.match(r"/(api/v1/|metaflow/|mlflow/\w+/api/|wandb/(graphql|files/|-/|artifactsV2/))", path)
+    return bool(is_listed) and path not in ("/api/v1/", "/api/v1/docs/")
 
 
 class Row(NamedTuple):
@@ -124,6 +131,13 @@ class Walk:
             }
             | {"sweep": sample.sweep, "schedule": sample.schedule, "model_version": sample.version["id"]}
             | {"model": Entry.objects.get().pk, "weights": sample.version["files"][0]["checksum"]}
+            | {name: getattr(sample, name) for name in ("experiment", "client_run", "logged_model", "draft")}
+            | {
+                "version_id": (version := Version.objects.get(number=1)).uuid.hex,
+                "signed_upload": sample.wandb.upload_address("a"),
+            }
+            | {"weights_md5": base64.b64decode(md5_of(version.contents.get().blob)).hex()}
+            | {"signed_download": sample.wandb.download_address("empty")}
             | {"upload": upload.id, "new_hash": new_upload.sha256}
             | {"bulk_action": bulk.start(sample.users["owner"], "cancel", range(1000, 1200)).id}
             | {"link": accounts.create_sign_in_link(sample.cluster.admin, sample.users["viewer"].user)}
@@ -132,7 +146,7 @@ class Walk:
 
     def ask(self, caller, method, path, body=""):
         """Send a request and roll it back. Return the response, its text and its database writes."""
-        is_page = not path.startswith(("/api/v1/", "/metaflow/", "/metrics")) or path in ("/api/v1/", "/api/v1/docs/")
+        is_page = not is_api(path) and path != "/metrics"
         client, writes = Client(), []
         if is_page and caller in self.cookies:
             client.cookies.load(self.cookies[caller])
@@ -181,7 +195,7 @@ def breach_of(row, caller, response, text, writes):
     if writes:
         return f"wrote {writes[0][:80]}"
     # A form shows its refusal on a page, so a successful status does not mean that it acted.
-    is_form = row.method == "POST" and not row.path.startswith(("/api/", "/metaflow/"))
+    is_form = row.method == "POST" and not is_api(row.path)
     is_bulk = row.method == "POST" and row.path in BULK_ROUTES and response.status_code == 200
     return None if is_refusal(response) or is_bulk or (is_form and response.status_code < 400) else "was let in"
 
@@ -204,9 +218,8 @@ def test_the_table_has_every_route_and_every_method_that_writes(walk):
     for route, path in paths.items():
         for method in (method for method in (*METHODS, "OPTIONS") if (route, method) not in listed):
             response, _, writes = walk.ask("admin", method, path)
-            is_api = path.startswith(("/api/v1/", "/metaflow/")) and path not in ("/api/v1/", "/api/v1/docs/")
             assert not writes and response.status_code < 500, (method, path)
-            assert not is_api or response.status_code >= 400, (method, path)
+            assert not is_api(path) or response.status_code >= 400, (method, path)
 
 
 async def open_socket(path, headers, topic=None):

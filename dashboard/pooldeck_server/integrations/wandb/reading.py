@@ -81,8 +81,9 @@ def _message(run: Run, client_run: ClientRun, summaries: Json, next_step: int) -
 
 
 def one_run(call: Call) -> Json:
+    project = call.project
     with contextlib.suppress(NotFound):
-        client_run = call.client_run("name", "run")
+        client_run = calls.find(project, call.flow_name, call.first("name", "run"))
         return {"project": {"run": messages([client_run.run_id], client_run if client_run.pk else None)[0]}}
     return {"project": {"run": None}}
 

@@ -129,7 +129,8 @@ def graphql(request: HttpRequest) -> HttpResponse:
             if "Sweep" in name or "Agent" in name
             else "docs/guides/switching.md lists what works."
         )
-        raise Refused(f"Pooldeck does not serve W&B's {name[:80]}. {advice}")
+        # With an error status, the client would also warn about the questions that it only asks in passing.
+        return error_response(200, "unsupported", f"Pooldeck does not serve W&B's {name[:80]}. {advice}")
     return json_response({"data": operation(Call(request, caller, query, given | field(given, "input", dict, {})))})
 
 

@@ -112,12 +112,7 @@ def _metrics_context(request: HttpRequest, run: Run) -> dict[str, Any]:
     return _chart_context(run) | {
         "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
         "metric_names": listed,
-        "defined_axes": [
-            name
-            for axes in run.client_runs.values_list("state__axes", flat=True)
-            for name in axes or ()
-            if name in names
-        ],
+        "defined_axes": [name for one in run.client_runs.all() for name in one.state.get("axes", ()) if name in names],
         "charts": [] if run.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
     }
 
