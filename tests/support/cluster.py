@@ -229,7 +229,9 @@ class FakeRun:
 
     @property
     def attempt(self):
-        return self.row.attempts.filter(**({} if self.rank is None else {"task__rank": self.rank})).last()
+        return self.row.attempts.filter(
+            task__has_joined=False, **({} if self.rank is None else {"task__rank": self.rank})
+        ).last()
 
     @property
     def shown(self):
