@@ -14,5 +14,5 @@ USER 10001:10001
 ENV PATH=/opt/pooldeck/bin:$PATH POOLDECK_HOME=/var/lib/pooldeck POOLDECK_HOST=0.0.0.0 POOLDECK_PORT=8600
 EXPOSE 8600
 HEALTHCHECK --interval=10s --start-period=60s \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8600, timeout=5); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+    CMD ["python", "-c", "from pooldeck.client import api, config; exit(not api.Api(config.SignIn(config.own_server_url(), 'none')).is_up())"]
 CMD ["pooldeck", "up", "--no-agent", "--no-browser"]

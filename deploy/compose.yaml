@@ -11,6 +11,7 @@ x-server: &server
     POOLDECK_PUBLIC_URL: ${POOLDECK_PUBLIC_URL:-http://localhost:8600}
     # Only the proxy has a published port, and it replaces the X-Forwarded-For of its clients.
     FORWARDED_ALLOW_IPS: "*"
+    POOLDECK_PLAIN_HTTP: "1"
     POOLDECK_STORAGE:
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import ssl
 import sys
 
 import pytest
@@ -135,6 +136,16 @@ def new_site(tmp_path, migrated_database):
 def site(new_site):
     """Return a real server, without nodes, that belongs to one test."""
     return new_site.start_server()
+
+
+@pytest.fixture
+def tls_site(new_site):
+    """Return a real server on loopback, with the certificate that it would make for a network."""
+    making = "from pooldeck_server.site.process import tls; tls.files_for('0.0.0.0')"
+    (new_site.home / "server").mkdir(parents=True, exist_ok=True)
+    assert new_site.spawn([sys.executable, "-c", making]).wait() == 0
+    new_site.verify = ssl.create_default_context(cafile=(path := new_site.home / "server/tls.pem"))
+    return new_site.start_server("--certificate", path)
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,8 @@ spec:
         - name: server
           image: pooldeck
           env:
+            # The ingress speaks TLS.
+            - {name: POOLDECK_PLAIN_HTTP, value: "1"}
             - {name: POOLDECK_ROLES, value: ingest}
             # The server believes X-Forwarded-For from these. Narrow them to the addresses of your ingress controller.
             - {name: FORWARDED_ALLOW_IPS, value: "10.0.0.0/8,100.64.0.0/10,172.16.0.0/12,192.168.0.0/16,fc00::/7"}

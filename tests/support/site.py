@@ -50,6 +50,7 @@ class Site:
         self.user_home.mkdir(parents=True, exist_ok=True)
         self.settings = settings
         self.port = 0
+        self.verify = True
         self.server = None
         self.processes = []
         self.outputs = {}
@@ -100,11 +101,18 @@ class Site:
     def client(self, token):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         limits = httpx.Limits(keepalive_expiry=2)
-        return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, limits=limits, timeout=60, trust_env=False)
+        return httpx.Client(
+            base_url=f"{self.url}/api/v1/",
+            headers=headers,
+            limits=limits,
+            timeout=60,
+            trust_env=False,
+            verify=self.verify,
+        )
 
     def browser(self):
         """Return an HTTP client for pages, signed in as the admin."""
-        client = httpx.Client(base_url=self.url, follow_redirects=True, timeout=60, trust_env=False)
+        client = httpx.Client(base_url=self.url, follow_redirects=True, timeout=60, trust_env=False, verify=self.verify)
         client.get(self.post("sign-in-links/")["url"]).raise_for_status()
         return client
 

@@ -8,13 +8,17 @@ from pooldeck.client import config as saved
 
 def login(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server's address.")],
-    token: Annotated[str | None, typer.Option(envvar="POOLDECK_TOKEN", help="Default: ask, or read stdin.")] = None,
+    token: Annotated[
+        str | None, typer.Option(envvar="POOLDECK_TOKEN", help="Default: ask the browser, or read stdin.")
+    ] = None,
+    fingerprint: Annotated[str, typer.Option(help="Pin the server's certificate, which must have this.")] = "",
+    by_browser: Annotated[bool, typer.Option("--browser", help="Ask the browser, even without a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check a token and save it for later commands."""
+    """Sign in through the browser or with a token, for later commands."""
     from pooldeck.sdk import commands
 
-    commands.login(url, token, as_json)
+    commands.login(url, token, as_json, fingerprint, by_browser)
 
 
 def sync(

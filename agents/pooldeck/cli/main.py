@@ -23,6 +23,7 @@ from pooldeck.cli import (
     secrets,
     server,
     sweeps,
+    team,
     usage,
 )
 from pooldeck.errors import exit_with_one_line
@@ -81,7 +82,7 @@ for report in (
     ),
     *(runs.tag, runs.cancel, runs.delete, access.sync, reports.pools, compute.queue, compute.nodes),
     *(compute.gpus, compute.cordon, compute.drain, compute.uncordon, usage.usage, node.doctor, node.install_torch),
-    *(server.backup, server.restore, server.move_to_postgres),
+    *(team.audit, server.backup, server.restore, server.move_to_postgres),
 ):
     add(app, report)
 env = new_app("Read, lock, check, build and delete environments.")
@@ -104,6 +105,9 @@ for noun, purpose, verbs in (
     ),
     ("models", "List, promote and download the registry's models.", registry.COMMANDS),
     ("datasets", "List, promote and download the registry's data sets.", registry.COMMANDS),
+    ("user", "Add, change and deactivate users and service accounts.", team.USER_COMMANDS),
+    ("project", "Create projects, and set their members and quotas.", team.PROJECT_COMMANDS),
+    ("token", "Make, list and revoke tokens.", team.TOKEN_COMMANDS),
     ("pool", "Create, test and change pools.", pools.COMMANDS),
     ("secret", "Keep secrets for a project's tasks.", secrets.COMMANDS),
     ("alerts", "Choose who is told when a run fails or a node is unhealthy.", alerts.COMMANDS),

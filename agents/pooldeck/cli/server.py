@@ -13,7 +13,7 @@ from pooldeck import browser, lifetime
 from pooldeck.benchmark import DEFAULT_DIM, DEFAULT_SECONDS
 from pooldeck.cli import following, launching
 from pooldeck.cli.common import AsJson, notify
-from pooldeck.client import config
+from pooldeck.client import config, systems
 from pooldeck.client.api import Api
 from pooldeck.errors import PooldeckError
 
@@ -36,10 +36,19 @@ def up(
         str,
         typer.Option(envvar=ROLES_VARIABLE, help="Run only some of web, ingest and worker, with commas, and no agent."),
     ] = "",
+    certificate: Annotated[
+        str, typer.Option(metavar="FILE", help="Serve TLS with this, in place of the server's own.")
+    ] = "",
+    key: Annotated[str, typer.Option(metavar="FILE", help="The certificate's key, if it is in another file.")] = "",
+    plain_http: Annotated[
+        bool, typer.Option("--plain-http", help="Serve no TLS, as behind a proxy that does.")
+    ] = False,
 ) -> None:
-    """Start the server and an agent for this machine."""
-    if roles:
-        os.environ[ROLES_VARIABLE] = roles
+    """Start the server and an agent for this machine. Beyond loopback, it speaks TLS."""
+    given = {ROLES_VARIABLE: roles, "POOLDECK_TLS_CERTIFICATE": certificate, "POOLDECK_TLS_KEY": key}
+    os.environ.update(
+        {name: value for name, value in (given | {"POOLDECK_PLAIN_HTTP": "1" * plain_http}).items() if value}
+    )
     flags = ["--no-agent"] * no_agent + ["--no-browser"] * no_browser
     _exec_server("serve", host, str(port), *flags)
 
@@ -78,6 +87,7 @@ def manage(context: typer.Context) -> None:
 
 
 def _exec_server(*arguments: str) -> None:
+    systems.require_posix("The server")
     os.execv(sys.executable, [sys.executable, "-P", "-m", "pooldeck_server", *arguments])
 
 
@@ -89,6 +99,7 @@ def demo(
     then_exit: Annotated[bool, typer.Option("--exit", help="Stop when the benchmark ends.")] = False,
 ) -> None:
     """Start the server and watch the benchmark live."""
+    systems.require_posix("The server")
     with contextlib.ExitStack() as stack:
         server, api = None, _running_server()
         if api is None:

@@ -6,11 +6,13 @@ import http.client
 import itertools
 import json
 import math
+import ssl
 import time
 from contextlib import contextmanager, suppress
 from typing import IO, Any, Callable, Iterator, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
+from pooldeck.client import trust
 from pooldeck.client.config import SignIn, is_loopback
 from pooldeck.client.routes import route_to
 from pooldeck.errors import PooldeckError
@@ -92,6 +94,7 @@ class Api:
             "additional_headers": {"Authorization": f"Bearer {self._token}"},
             "proxy": None if is_loopback(urlsplit(self.url).hostname or "") else True,
             "compression": None,
+            **({"ssl": context} if (context := trust.context_for(self.url)) else {}),
         }
 
     def get(self, path: str, /, **query: Any) -> dict[str, Any]:
@@ -180,8 +183,16 @@ class Api:
                 refusal = self._refusal(answer)
         except _NETWORK_ERRORS as error:
             cause = getattr(error, "strerror", None) or error
-            raise Unreachable(f"Cannot reach {self.url} ({cause}).", self.route.advice) from None
+            raise Unreachable(f"Cannot reach {self.url} ({cause}).", self._advice_for(error)) from None
         raise refusal
+
+    def _advice_for(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"To trust its certificate, run `pooldeck login {self.url}`, or set {trust.VARIABLE}."
+        # A server that speaks TLS hangs up on a request in clear.
+        if isinstance(error, ConnectionResetError) and self.url.startswith("http:"):
+            return f"{self.route.advice} If it speaks TLS now, use https://."
+        return self.route.advice
 
     def _refusal(self, response: http.client.HTTPResponse) -> PooldeckError:
         status, content = f"{response.status} {response.reason}", {}

@@ -72,6 +72,12 @@ def own_server_sign_in_path() -> Path:
     return home() / "server" / "sign-in.json"
 
 
+def own_server_url() -> str:
+    """Return the address of a server on this machine that listens on all addresses, as in the Dockerfile."""
+    is_plain = os.environ.get("POOLDECK_PLAIN_HTTP", "0").strip() not in ("", "0")
+    return f"{'http' if is_plain else 'https'}://127.0.0.1:{os.environ.get('POOLDECK_PORT', '8600')}"
+
+
 def current_sign_in(url: str | None = None, token: str | None = None) -> SignIn:
     """Use the arguments, then the variables, then the saved sign-in. A saved token goes only to its own server."""
     url, token = url or os.environ.get("POOLDECK_URL"), token or os.environ.get("POOLDECK_TOKEN")

@@ -7,11 +7,13 @@ import contextlib
 import http.client
 import os
 import select
+import ssl
 import time
 import weakref
 from typing import IO, Iterator, NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from pooldeck.client import systems, trust
 from pooldeck.client.config import is_loopback
 
 CONNECT_SECONDS = 10
@@ -31,6 +33,8 @@ class _Idle(NamedTuple):
         """A forked child must not share its parent's socket, and a readable socket was closed by the server."""
         if self.pid != os.getpid() or time.monotonic() > self.since + IDLE_SECONDS:
             return False
+        if systems.IS_WINDOWS:
+            return not select.select([self.connection.sock], [], [], 0)[0]
         poll = select.poll()
         poll.register(self.connection.sock, select.POLLIN)
         return not poll.poll(0)
@@ -40,7 +44,7 @@ class ConnectionPool:
     """Each request has a connection to itself, so threads can share a pool. Redirects are not followed."""
 
     def __init__(self, url: str) -> None:
-        self._server = urlsplit(url)
+        self._url, self._server = url, urlsplit(url)
         self._proxy = _proxy_for(self._server)
         # A proxy relays plain HTTP itself, and needs the whole URL for that. HTTPS passes through a tunnel.
         is_relayed = self._proxy is not None and self._server.scheme == "http"
@@ -61,7 +65,7 @@ class ConnectionPool:
                 connection.connect()
             connection.sock.settimeout(timeout_seconds)
             # A server that refuses an upload may hang up before the end of it. Its answer says why.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
                 connection.request(method, self._prefix + path, body, {**self._headers, **headers})
             with connection.getresponse() as response:
                 yield response
@@ -91,12 +95,24 @@ class ConnectionPool:
             return idle.connection
         return None
 
+    def peer_certificate(self, context: ssl.SSLContext | None) -> bytes:
+        """Connect with this context or the machine's own, and send nothing."""
+        with contextlib.closing(self._connection_with(context)) as connection:
+            connection.timeout = CONNECT_SECONDS
+            connection.connect()
+            return connection.sock.getpeercert(binary_form=True)
+
     def _new_connection(self) -> http.client.HTTPConnection:
+        return self._connection_with(trust.context_for(self._url))
+
+    def _connection_with(self, context: ssl.SSLContext | None) -> http.client.HTTPConnection:
         server, peer = self._server, self._proxy or self._server
         kind = _CLASSES.get("https" if server.scheme == "https" else peer.scheme)
         if kind is None:
             raise http.client.InvalidURL(f"a {peer.scheme} proxy is not supported")
-        connection = kind(peer.netloc.rpartition("@")[2], blocksize=_BLOCK_BYTES)
+        connection = kind(
+            peer.netloc.rpartition("@")[2], blocksize=_BLOCK_BYTES, **({"context": context} if context else {})
+        )
         if self._proxy and server.scheme == "https":
             connection.set_tunnel(server.netloc, headers=_proxy_login(self._proxy))
         return connection

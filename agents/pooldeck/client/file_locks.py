@@ -32,15 +32,22 @@ if sys.platform == "win32":
     import ctypes
     import msvcrt
 
-    def lock_or_raise(descriptor: int, is_shared: bool = False) -> None:
+    def lock_or_raise(descriptor: int, is_shared: bool = False, waits: bool = False) -> None:
         # Windows bars others from reading what is locked, so the lock is on a byte far past the file's end.
         place = (ctypes.c_uint64 * 4)(0, 0, 2**62, 0)
-        handle, flags = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), 1 if is_shared else 3
+        handle, flags = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), 2 * (not is_shared) + (not waits)
         if not ctypes.windll.kernel32.LockFileEx(handle, flags, 0, 1, 0, place):
             raise BlockingIOError(errno.EAGAIN, "The file is locked")
+
+    def lock_for_process(file: IO[Any], wait: bool) -> None:
+        lock_or_raise(file.fileno(), waits=wait)
 
 else:
     import fcntl
 
-    def lock_or_raise(descriptor: int, is_shared: bool = False) -> None:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    def lock_for_process(file: IO[Any], wait: bool) -> None:
+        """Unlike flock, lockf is not inherited, so a forked worker that outlives its script does not keep the lock."""
+        fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+    def lock_or_raise(descriptor: int, is_shared: bool = False, waits: bool = False) -> None:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | (0 if waits else fcntl.LOCK_NB))

@@ -7,7 +7,6 @@ it lists it. So each message is a file with a new name, which is renamed into pl
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import os
@@ -16,7 +15,8 @@ import time
 from pathlib import Path
 from typing import IO, Iterable, Iterator
 
-from pooldeck.client.file_locks import NO_LOCKS
+from pooldeck.client import systems
+from pooldeck.client.file_locks import NO_LOCKS, lock_for_process
 
 DRAFT_SUFFIX = ".draft"
 LOCAL = "local"
@@ -30,7 +30,7 @@ def new_id() -> str:
 
 
 def host_id() -> str:
-    return digest(os.uname().nodename)
+    return digest(systems.host_name())
 
 
 def lock_domain(folder: Path) -> str:
@@ -56,7 +56,7 @@ def _is_local(folder: Path) -> bool:
 
 def _network_domain(folder: Path, device: int, pid: int) -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")
-    kernel = boot.read_text() if boot.exists() else os.uname().nodename
+    kernel = boot.read_text() if boot.exists() else systems.host_name()
     return digest(f"{kernel} {device} {0 if _can_lock(folder) else pid}")
 
 
@@ -64,7 +64,7 @@ def _can_lock(folder: Path) -> bool:
     path = folder / f"{new_id()}{DRAFT_SUFFIX}"
     try:
         with path.open("wb") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_for_process(file, wait=False)
     except OSError as error:
         return error.errno not in NO_LOCKS
     finally:
@@ -102,7 +102,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             yield file
-        draft.rename(path)
+        draft.replace(path)
     except BaseException:
         discard(draft)
         raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import shutil
 import stat
@@ -15,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Iterator, Mapping, Optional
 
-from pooldeck.client import config, shared_files
-from pooldeck.client.file_locks import NO_LOCKS
+from pooldeck.client import config, shared_files, systems
+from pooldeck.client.file_locks import NO_LOCKS, lock_for_process
 from pooldeck.delivery.outbox import tally, task_outbox
 from pooldeck.delivery.segments import Segments
 from pooldeck.delivery.slurm_jobs import SlurmJob, Status
@@ -69,8 +68,8 @@ def waiting(known: Mapping[Path, LocalRun] = {}, limit: int | None = None) -> li
                 if folder in known or _ADDRESS in shared_files.list_names(folder):
                     runs.append(known.get(folder) or LocalRun(folder))
                 elif time.time() - int(folder.name.partition("-")[0]) / 1e9 > _EMPTY_SECONDS:
-                    # NFS keeps a deleted file for as long as it is open, so a delivered run's folder may stay behind.
-                    folder.rmdir()
+                    # NFS and Windows keep a file for as long as it is open, so a delivered run's folder may stay behind.
+                    (shutil.rmtree if systems.IS_WINDOWS else Path.rmdir)(folder)
     return runs
 
 
@@ -247,10 +246,9 @@ class LocalRun:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _lock(self, name: str, wait: bool) -> IO[bytes] | None:
-        # Unlike flock, lockf is not inherited, so a forked worker that outlives its script does not keep the lock.
         file = (self.folder / f"{name}.lock").open("ab")
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            lock_for_process(file, wait)
         except (BlockingIOError, PermissionError):
             file.close()
             return None

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, Iterator
 from zlib import crc32
 
+from pooldeck.client import systems
 from pooldeck.protocol import limits
 
 # A record that starts past this offset is void. Its writer notices that, and repeats it in a later segment.
@@ -162,7 +163,7 @@ class SegmentWriter:
             if len(numbers) >= MAX_SEGMENTS and not over_limit:
                 self._full_until = time.monotonic() + _FULL_PAUSE_SECONDS
                 break
-            descriptor = os.open(self._segments.path(self._number), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            descriptor = systems.open_to_append(self._segments.path(self._number))
             # If this process was paused just now, it may have recreated a segment that is already delivered.
             if max(self._segments.numbers(), default=0) <= self._number:
                 self._descriptor = descriptor
@@ -176,9 +177,9 @@ def open_owned_file(path: Path) -> BinaryIO:
     foreign = FileNotFoundError(errno.ENOENT, "Not a file of this outbox", str(path))
     if path.is_symlink():
         raise foreign
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = os.open(path, os.O_RDONLY | systems.PLAIN_FILE)
     status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode) or path.parent.stat().st_uid not in (status.st_uid, os.geteuid()):
+    if not stat.S_ISREG(status.st_mode) or path.parent.stat().st_uid not in (status.st_uid, systems.user_id()):
         os.close(descriptor)
         raise foreign
     return os.fdopen(descriptor, "rb")

@@ -56,7 +56,7 @@ def sync_path(path: Path) -> None:
     The path may have gone meanwhile, and some file systems cannot sync a folder, so a failure is passed over.
     """
     with contextlib.suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
         try:
             os.fsync(descriptor)
         finally:

@@ -8,7 +8,6 @@ another host has a pin, which is the empty file `pin.KEY.JOB`.
 """
 
 import contextlib
-import fcntl
 import functools
 import json
 import math
@@ -19,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pooldeck.client import config, shared_files
+from pooldeck.client import config, file_locks, shared_files
 from pooldeck.client.file_locks import NO_LOCKS
 from pooldeck.delivery.segments import open_owned_file
 from pooldeck.environments.claims import Claims
@@ -58,9 +57,12 @@ def max_bytes() -> int:
     return parse_bytes(os.environ.get(SIZE_VARIABLE) or DEFAULT_SIZE)
 
 
+_SHARED, _ALONE, _AT_ONCE = range(3)
+
+
 @contextlib.contextmanager
 def _locked(path: Path, mode: int) -> Iterator[int]:
-    """Lock a file. With LOCK_NB in `mode`, raise BlockingIOError if another process has the lock."""
+    """Lock a file. With _AT_ONCE, raise BlockingIOError if another process has the lock."""
     # On NFS, a shared lock needs a file that is open for reading.
     with path.open("a+") as file:
         _lock(file.fileno(), mode)
@@ -69,7 +71,7 @@ def _locked(path: Path, mode: int) -> Iterator[int]:
 
 def _lock(descriptor: int, mode: int) -> None:
     try:
-        fcntl.flock(descriptor, mode)
+        file_locks.lock_or_raise(descriptor, is_shared=mode == _SHARED, waits=mode != _AT_ONCE)
     except OSError as error:
         if error.errno not in NO_LOCKS:
             raise
@@ -115,7 +117,7 @@ class Store:
     @contextlib.contextmanager
     def using_cache(self) -> Iterator[int]:
         self.root.mkdir(parents=True, exist_ok=True)
-        with _locked(self.root / "cache.use", fcntl.LOCK_SH) as descriptor:
+        with _locked(self.root / "cache.use", _SHARED) as descriptor:
             yield descriptor
 
     def ensure(self, key: str, fill: Fill, log: Callable[[str], None], is_project: bool = False) -> BuiltEnvironment:
@@ -128,10 +130,10 @@ class Store:
         with (self.root / f"{key}.lock").open("a") as lock, contextlib.ExitStack() as claim:
             os.utime(lock.fileno())
             try:
-                _lock(lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock.fileno(), _AT_ONCE)
             except BlockingIOError:
                 explain()
-                _lock(lock.fileno(), fcntl.LOCK_EX)
+                _lock(lock.fileno(), _ALONE)
             claim.enter_context(self._claims.hold(key, explain))
             self._await_record(key)
             if built := self.find(key):
@@ -173,11 +175,10 @@ class Store:
             is_unwanted = freed_bytes < excess_bytes or age >= unused_seconds
             if used_at and (age < FRESH_SECONDS or not (is_unwanted or (is_project and age > UNUSED_PROJECT_SECONDS))):
                 continue
-            at_once = fcntl.LOCK_EX | fcntl.LOCK_NB
             with (
                 contextlib.suppress(BlockingIOError),
-                _locked(self.root / f"{key}.lock", at_once),
-                _locked(self.root / f"{key}.use", at_once),
+                _locked(self.root / f"{key}.lock", _AT_ONCE),
+                _locked(self.root / f"{key}.use", _AT_ONCE),
                 self._claims.hold(key, None),
             ):
                 self._await_record(key)
@@ -198,7 +199,7 @@ class Store:
                 if path.stat().st_atime < oldest:
                     path.unlink()
         for path in self.root.glob("*.lock"):
-            with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with contextlib.suppress(OSError), _locked(path, _AT_ONCE):
                 if path.stat().st_mtime < oldest and not path.with_suffix("").exists():
                     path.with_suffix(".use").unlink(missing_ok=True)
                     path.unlink()
@@ -219,7 +220,7 @@ class Store:
 
     def _clear_cache(self) -> None:
         """Delete the package cache. Environments are hard links into it, so it would keep their space in use."""
-        with contextlib.suppress(BlockingIOError), _locked(self.root / "cache.use", fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with contextlib.suppress(BlockingIOError), _locked(self.root / "cache.use", _AT_ONCE):
             if not self._claims.of_other_hosts():
                 shutil.rmtree(self.cache, ignore_errors=True)
 

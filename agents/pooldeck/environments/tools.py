@@ -58,7 +58,7 @@ def known_logins() -> list[str]:
 
 
 def exit_error(what: str, code: int) -> PooldeckError:
-    if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+    if code in (-9, 128 + 9):
         return PooldeckError(
             f"{what} was killed (signal 9), which is how the kernel ends a process when memory runs out. Free some "
             "memory, or pin more versions, which makes the work smaller."

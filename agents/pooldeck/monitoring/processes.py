@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import os
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -45,6 +44,8 @@ def end_with_parent(signal_number: int = signal.SIGTERM) -> None:
 
 def raise_limits() -> None:
     """Allow all the locked memory that this account may have, for InfiniBand, and enough files for data loaders."""
+    import resource
+
     unlimited = resource.RLIM_INFINITY
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (unlimited, unlimited))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import getpass
 import json
 import os
 import signal
 import sys
 
 from pooldeck import __version__
-from pooldeck.client import config
+from pooldeck.client import config, signing_in
 from pooldeck.client.api import Api
 from pooldeck.delivery import backlog, local_run
 from pooldeck.errors import PooldeckError, exit_with_one_line
@@ -21,14 +20,16 @@ def _notify(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def login(url: str, token: str | None, as_json: bool) -> None:
-    url = config.clean_url(url)
-    if token is None and sys.stdin.isatty():
-        _notify(f"Make a token at {url}/settings/tokens/ and paste it here.")
-        token = getpass.getpass("Token: ")
+def login(url: str, token: str | None, as_json: bool, fingerprint: str = "", by_browser: bool = False) -> None:
+    url = config.clean_url(signing_in.with_scheme(url))
+    signing_in.settle_trust(url, fingerprint, _notify)
+    if by_browser or (token is None and sys.stdin.isatty()):
+        token = signing_in.token_by_browser(url, _notify)
     token = (sys.stdin.readline() if token is None else token).strip()
     if not token:
-        raise PooldeckError(f"No token given. Make one at {url}/settings/tokens/ and pass it on stdin.")
+        raise PooldeckError(
+            f"No token given. Add --browser, or make one at {url}/settings/tokens/ and pass it on stdin."
+        )
     user = Api(config.SignIn(url, token)).get("me/")
     config.write_sign_in(config.sign_in_path(), config.SignIn(url, token))
     print(json.dumps(user, indent=2) if as_json else f"Signed in to {url} as {user['username']}.")
@@ -77,11 +78,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="pooldeck", description="Pooldeck's SDK. The full package has more commands.")
     parser.add_argument("--version", action="version", version=f"pooldeck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    login_parser = commands.add_parser("login", help="Check a token and save it.")
+    login_parser = commands.add_parser("login", help="Sign in through the browser, or with a token.")
     login_parser.add_argument("url", metavar="URL")
     login_parser.add_argument(
-        "--token", default=os.environ.get("POOLDECK_TOKEN") or None, help="Default: ask, or read stdin."
+        "--token", default=os.environ.get("POOLDECK_TOKEN") or None, help="Default: ask the browser, or read stdin."
     )
+    login_parser.add_argument("--fingerprint", default="", help="Pin the server's certificate, which must have this.")
+    login_parser.add_argument("--browser", action="store_true", help="Ask the browser, even without a terminal.")
     sync_parser = commands.add_parser("sync", help="Deliver the runs that wait on this machine.")
     sync_parser.add_argument("--project", help="Put runs that are new to the server in this project instead.")
     sync_parser.add_argument("--watch", action="store_true", help="Keep running, and relay for jobs without a network.")
@@ -90,6 +93,6 @@ def main() -> None:
     options = parser.parse_args()
     with exit_with_one_line():
         if options.command == "login":
-            login(options.url, options.token, options.json)
+            login(options.url, options.token, options.json, options.fingerprint, options.browser)
         else:
             sync(options.project, options.json, options.watch)

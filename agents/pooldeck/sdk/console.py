@@ -16,6 +16,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from pooldeck.client import systems
 from pooldeck.delivery.outbox.writer import OutboxWriter
 from pooldeck.sdk import secrets
 from pooldeck.sdk.notices import warn_once
@@ -198,7 +199,7 @@ def _link_to(log: _Log | None) -> None:
             _links.pop()
     elif link and has_own_link:
         link.record_to(log.writer.folder)
-    elif not _is_notebook():
+    elif not (_is_notebook() or systems.IS_WINDOWS):
         try:
             _links.append(RelayLink(log.writer.folder, link))
         except (OSError, RuntimeError) as error:
@@ -217,5 +218,5 @@ def _after_fork() -> None:
     _logs = tuple(_Log(log.writer, log.pid, log.thread) for log in _logs)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+systems.after_fork(_after_fork)
 secrets.listeners.append(_send_secret_to_relays)

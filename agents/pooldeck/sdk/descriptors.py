@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import weakref
 from typing import Optional, Tuple
@@ -28,6 +27,8 @@ class Descriptors:
 
     def keep(self, descriptor: int) -> int:
         """Take over a descriptor and return its new number. That is above 2, in case the script lacks 0, 1 or 2."""
+        import fcntl
+
         try:
             moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
         finally:

@@ -14,13 +14,15 @@ import struct
 from pathlib import Path
 from typing import Any
 
+from pooldeck.client import systems
+
 _UNBUFFERED = 2
 
 
 @functools.lru_cache(maxsize=None)
 def _libc() -> Any:
-    """Return the C library, or None if it has no `on_exit`, as on macOS and Alpine."""
-    libc = ctypes.CDLL(None)
+    """Return the C library, or None if it has no `on_exit`, as on macOS, Windows and Alpine."""
+    libc = None if systems.IS_WINDOWS else ctypes.CDLL(None)
     return libc if hasattr(libc, "on_exit") else None
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import threading
 from pathlib import Path
 
+from pooldeck.client import systems
 from pooldeck.delivery import slurm_jobs
 from pooldeck.delivery.local_run import Address
 from pooldeck.delivery.outbox import layout, task_outbox
@@ -18,12 +19,20 @@ from pooldeck.sdk.sender_process.link import SenderLink
 from pooldeck.sdk.session import Session
 
 
+def _sender_thread(address: Address) -> SenderLink:
+    # Elsewhere a script need not load the HTTP client.
+    from pooldeck.sdk.sender_thread import SenderThread
+
+    return SenderThread(address)  # type: ignore[return-value]
+
+
 class ScriptSession(Session):
     def __init__(self, opening: Opening, url: str, may_resume: bool = True) -> None:
         origin_us = layout.now_us()
         # A pool's task has a supervisor, which knows more about its end than Slurm does.
         job = self._slurm_job = None if task_outbox.own_folder() else slurm_jobs.current()
-        self._sender = SenderLink(Address(opening, url, origin_us, job, may_resume=may_resume))
+        address = Address(opening, url, origin_us, job, may_resume=may_resume)
+        self._sender = _sender_thread(address) if systems.IS_WINDOWS else SenderLink(address)
         super().__init__(self._sender.run.folder, bool(opening.rank or opening.joins), opening.rank)
         self.origin_us, self.run_id = origin_us, opening.run
         self._polling = threading.Lock()

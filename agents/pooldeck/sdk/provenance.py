@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from pooldeck.client import systems
 from pooldeck.delivery import slurm_jobs
 from pooldeck.protocol import credentials, limits
 from pooldeck.protocol.tracking import Git, Provenance
@@ -42,14 +43,14 @@ def command() -> list[str]:
 
 
 def gather(with_git: bool) -> Provenance:
-    system, script = os.uname(), script_path()
+    script = script_path()
     # For a script that is installed or is outside any repository, use the repository of the working folder.
     folders = [script.parent, Path.cwd()] if script and "site-packages" not in script.parts else [Path.cwd()]
     return Provenance(
         command=command(),
         work_dir=str(Path.cwd()),
-        host=system.nodename,
-        platform=f"{system.sysname} {system.release} {system.machine}",
+        host=systems.host_name(),
+        platform=systems.description(),
         python=sys.version.split()[0],
         git=next(filter(None, map(git, dict.fromkeys(folders))), None) if with_git else None,
         packages=packages(),

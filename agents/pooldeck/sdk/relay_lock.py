@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import time
 from pathlib import Path
+
+from pooldeck.client.file_locks import lock_or_raise
 
 TIMEOUT_SECONDS = 2.0
 _NAME = "relay.lock"
@@ -17,7 +18,7 @@ def hold(folder: Path) -> int:
     with contextlib.suppress(OSError):
         descriptor = os.open(folder / _NAME, os.O_RDWR | os.O_CREAT, 0o600)
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lock_or_raise(descriptor, is_shared=True)
         return descriptor
     return -1
 
@@ -30,7 +31,7 @@ def wait_for_relay(folder: Path) -> None:
         try:
             while time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):
-                    return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return lock_or_raise(descriptor)
                 time.sleep(0.01)
         finally:
             os.close(descriptor)

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from typing import Any, Iterable, Mapping
 
-from pooldeck.client import config
+from pooldeck.client import config, systems
 from pooldeck.delivery import local_run
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.tracking import Opening
@@ -159,7 +159,7 @@ def _join_task(run_id: str | None, new_id: str | None) -> Run | None:
 def _start(run_id: str | None, project: str, flow: str, records_console: bool) -> Run:
     (rank, rank_count), url, is_new = ranks.position(), _server_url(), run_id is None
     run_id = run_id or (str(uuid.uuid4()) if rank_count == 1 else ranks.shared_run_id(str(uuid.uuid4())))
-    place = (run_id, project, flow or "script", os.uname().nodename)
+    place = (run_id, project, flow or "script", systems.host_name())
     opening = Opening(str(uuid.uuid4()), *place, time.time(), rank, rank_count, parent_run=in_task.run_id())
     if not is_new and local_run.is_kept_alive(opening):
         opening = dataclasses.replace(opening, joins=True)

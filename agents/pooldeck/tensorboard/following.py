@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pooldeck.client import systems
 from pooldeck.delivery.outbox import files, layout
 from pooldeck.delivery.outbox.writer import OutboxWriter, points_packer
 from pooldeck.protocol import file_types, limits, media
@@ -97,7 +98,7 @@ class Follower:
         file = os.fdopen(
             os.open(
                 path,
-                os.O_RDONLY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0),
+                os.O_RDONLY | systems.PLAIN_FILE,
             ),
             "rb",
         )

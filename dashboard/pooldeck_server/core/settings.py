@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pooldeck import __version__
 from pooldeck.client import config
 from pooldeck.protocol import limits
-from pooldeck_server.core import configuration
+from pooldeck_server.core import configuration, sign_on_file
 
 STATE_DIR = config.home() / "server"
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -33,6 +33,10 @@ _public = urlsplit(PUBLIC_URL)
 PUBLIC_ORIGIN = PUBLIC_URL.removesuffix(_public.path)
 PATH_PREFIX = _public.path
 HAS_TLS = _public.scheme == "https"
+# `listening.claim` sets these two for a server that speaks TLS itself. A certificate from an authority is not pinned.
+SERVES_TLS = bool(configuration.text("POOLDECK_SERVES_TLS"))
+PINNED_CERTIFICATE = configuration.text("POOLDECK_PINNED_CERTIFICATE")
+SIGN_ON = sign_on_file.read("POOLDECK_SIGN_ON")
 NOTEBOOK_DOMAIN = configuration.domain("POOLDECK_NOTEBOOK_DOMAIN")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -47,7 +51,8 @@ ALLOWED_HOSTS = ["*"]
 FORCE_SCRIPT_NAME = PATH_PREFIX or None
 CSRF_TRUSTED_ORIGINS = [PUBLIC_ORIGIN] if PUBLIC_URL else []
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{PATH_PREFIX}/"
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = HAS_TLS
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = HAS_TLS or SERVES_TLS
+SECURE_SSL_REDIRECT = HAS_TLS
 # Over plain HTTP, browsers ignore this header and log a warning.
 SECURE_CROSS_ORIGIN_OPENER_POLICY = "same-origin" if HAS_TLS else None
 SECURE_SSL_HOST = _public.netloc
@@ -55,7 +60,7 @@ SECURE_SSL_HOST = _public.netloc
 SECURE_REDIRECT_EXEMPT = [
     f"^{re.escape(f'{PATH_PREFIX}/'[1:])}(api/|metaflow/|mlflow/[^/]+/api/|wandb/(graphql|files/|-/|artifactsV2/)|healthz|metrics)"
 ]
-SECURE_HSTS_SECONDS = 180 * 86400 * HAS_TLS
+SECURE_HSTS_SECONDS = 180 * 86400 * (HAS_TLS and not PINNED_CERTIFICATE)
 # These checks ask for HSTS on subdomains and for preloading, which would affect other sites of the owner's domain.
 SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Cookies ignore ports, so Django's default names would collide with any other project on localhost.
@@ -73,6 +78,8 @@ INSTALLED_APPS = [
     "pooldeck_server.core.background",
     "pooldeck_server.core.faults",
     "pooldeck_server.team.accounts",
+    "pooldeck_server.team.audit",
+    "pooldeck_server.team.sign_on",
     "pooldeck_server.team.secrets",
     "pooldeck_server.team.alerts",
     "pooldeck_server.fleet.pools",
@@ -225,6 +232,7 @@ SPECTACULAR_SETTINGS = {
         "RunState": "pooldeck_server.tracking.runs.models.State",
         "AttemptState": "pooldeck_server.tracking.runs.models.AttemptState",
         "BulkState": "pooldeck_server.tracking.runs.bulk_progress.Stage",
+        "AuditKind": "pooldeck_server.team.audit.models.Event.Kind",
         "RunKind": "pooldeck_server.tracking.runs.models.Run.Kind",
         "MediaKind": "pooldeck_server.tracking.media.serializers.KINDS",
         "EntryKind": "pooldeck_server.tracking.registry.models.Entry.Kind",

@@ -13,7 +13,7 @@ from pooldeck_server.team.accounts import sign_in
 from pooldeck_server.team.accounts.idempotency import idempotent
 
 FEATURES = {
-    "team": ["accounts", "secrets", "alerts"],
+    "team": ["accounts", "sign_on", "audit", "secrets", "alerts"],
     "fleet": ["pools", "environments"],
     # The first ones have addresses such as runs/compare/, in which the others would see a run's id.
     "tracking": [

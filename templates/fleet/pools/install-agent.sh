@@ -33,7 +33,7 @@ make_environment() {
 install_package() {
     wheel="$scratch/{{ wheel }}"
     # On stdin, the token stays out of the process list.
-    echo "Authorization: Bearer $POOLDECK_TOKEN" | curl -fsS -H @- -o "$wheel" "$POOLDECK_URL/api/v1/install/{{ wheel }}"
+    echo "Authorization: Bearer $POOLDECK_TOKEN" | curl {{ curl_options }}-fsS -H @- -o "$wheel" "$POOLDECK_URL/api/v1/install/{{ wheel }}"
     "$prefix/bin/python" -m pip --version >/dev/null 2>&1 || make_environment
     echo "Installing Pooldeck in $prefix."
     "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps "$wheel"
@@ -46,9 +46,10 @@ start_service() {
     touch /etc/pooldeck/agent.env
     chmod 600 /etc/pooldeck/agent.env
     # An admin's own lines survive an upgrade.
-    kept=$(grep -Ev "^POOLDECK_(URL|POOL|TOKEN${POOLDECK_NODE:+|NODE})=" /etc/pooldeck/agent.env || true)
+    kept=$(grep -Ev "^POOLDECK_(URL|POOL|TOKEN|CERTIFICATE${POOLDECK_NODE:+|NODE})=" /etc/pooldeck/agent.env || true)
     printf 'POOLDECK_URL=%s\nPOOLDECK_POOL=%s\nPOOLDECK_TOKEN=%s\n%s\n' \
         "$POOLDECK_URL" "$POOLDECK_POOL" "$POOLDECK_TOKEN" "$kept" >/etc/pooldeck/agent.env
+    if [ -n "${POOLDECK_CERTIFICATE:-}" ]; then echo "POOLDECK_CERTIFICATE=$POOLDECK_CERTIFICATE" >>/etc/pooldeck/agent.env; fi
     if [ -n "${POOLDECK_NODE:-}" ]; then echo "POOLDECK_NODE=$POOLDECK_NODE" >>/etc/pooldeck/agent.env; fi
     cp "$prefix"/lib/python*/site-packages/pooldeck/node/agent/pooldeck-agent.service /etc/systemd/system/
     systemctl daemon-reload

@@ -26,7 +26,11 @@ def limit_link(host, rate):
 def test_the_node_whose_link_is_slow_is_named(hosts, new_site):
     site = new_site
     site.settings["no_proxy"] = "*"
-    site.attach(site.spawn([*network.on(hosts[0]), *POOLDECK, "up", "--host", "0.0.0.0", "--no-agent", "--no-browser"]))
+    site.attach(
+        site.spawn(
+            [*network.on(hosts[0]), *POOLDECK, "up", "--host", "0.0.0.0", "--plain-http", "--no-agent", "--no-browser"]
+        )
+    )
     joining = {"POOLDECK_URL": f"http://{network.address_of(0)}:{site.port}", "POOLDECK_TOKEN": site.token}
     for number, (host, rate) in enumerate(zip(hosts, ("500mbit", "100mbit", "500mbit"), strict=True)):
         limit_link(host, rate)

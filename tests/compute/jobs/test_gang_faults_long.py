@@ -62,7 +62,11 @@ def hosts():
 def test_ddp_across_hosts_is_interrupted_and_resumes_to_the_same_weights(hosts, new_site):
     torch, site = pytest.importorskip("torch"), new_site
     site.settings["no_proxy"] = "*"
-    site.attach(site.spawn([*network.on(hosts[0]), *POOLDECK, "up", "--host", "0.0.0.0", "--no-agent", "--no-browser"]))
+    site.attach(
+        site.spawn(
+            [*network.on(hosts[0]), *POOLDECK, "up", "--host", "0.0.0.0", "--plain-http", "--no-agent", "--no-browser"]
+        )
+    )
     for number, host in enumerate(hosts):
         # Rank 0 reaches the server over loopback, which is no use to the other ranks.
         url = f"http://{network.address_of(0) if number else '127.0.0.1'}:{site.port}"

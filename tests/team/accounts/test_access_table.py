@@ -26,6 +26,7 @@ from pooldeck_server.fleet.pools.models import Pool
 from pooldeck_server.integrations.wandb.versions import md5_of
 from pooldeck_server.site.sockets import routing
 from pooldeck_server.team.accounts import actions as accounts
+from pooldeck_server.team.sign_on import actions as sign_on
 from pooldeck_server.tracking.registry.models import Entry, Version
 from pooldeck_server.tracking.reports import actions as reports
 from pooldeck_server.tracking.reports import files
@@ -89,6 +90,8 @@ class Walk:
         self.cookies = {
             name: f"{cookie}={browser_of(user).cookies[cookie].value}" for name, user in sample.users.items()
         }
+        self.sample, admin = sample, sample.cluster.admin
+        accounts.create_user(admin, "robot", is_service=True)
         new_path, new_content = content("Flow", b"new")
         opening = {"attempt": str(uuid.uuid4()), "run": str(uuid.uuid4()), "started_at": time.time()}
         self.bodies = {
@@ -138,6 +141,7 @@ class Walk:
             }
             | {"weights_md5": base64.b64decode(md5_of(version.contents.get().blob)).hex()}
             | {"signed_download": sample.wandb.download_address("empty")}
+            | {"login_code": (login := sign_on.begin_login("laptop", "", now))[0].code, "login_secret": login[1]}
             | {"upload": upload.id, "new_hash": new_upload.sha256}
             | {"bulk_action": bulk.start(sample.users["owner"], "cancel", range(1000, 1200)).id}
             | {"link": accounts.create_sign_in_link(sample.cluster.admin, sample.users["viewer"].user)}
@@ -207,6 +211,24 @@ def test_each_caller_may_do_what_the_table_says_and_no_more(walk):
             response, text, writes = walk.ask(caller, row.method, row.path, row.body)
             if breach := breach_of(row, caller, response, text, writes):
                 breaches.append(f"{row.method} {row.path}: {caller} {breach} ({response.status_code} {text[:120]!r})")
+    assert not breaches, "\n".join(breaches)
+
+
+@pytest.mark.parametrize(
+    ("limits", "like"),
+    [({"project": "default"}, "lead"), ({"project": "other"}, "outsider"), ({"is_read_only": True}, "viewer")],
+)
+def test_a_limited_token_of_an_admin_may_do_no_more_than_the_role_that_it_is_like(walk, limits, like):
+    walk.tokens[like] = accounts.create_token(walk.sample.cluster.admin, "limited", **limits)[1]
+    breaches = []
+    for row in (row for row in walk.requests if is_api(row.path) or row.path == "/metrics"):
+        response, text, writes = walk.ask(like, row.method, row.path, row.body)
+        # It may not do what belongs to the whole account, and the admin may use every pool.
+        is_of_account = re.match(r"/api/v1/(tokens|sign-in-links|alert|login-agents|bulk-actions/.)", row.path)
+        breach = "wrote" if like == "viewer" and writes and "none" not in row.allowed else None
+        breach = breach or breach_of(row, like, response, text, writes)
+        if breach and not (breach == "was not let in" and (is_of_account or row.method != "GET")):
+            breaches.append(f"{row.method} {row.path}: {breach} ({response.status_code} {text[:120]!r})")
     assert not breaches, "\n".join(breaches)
 
 

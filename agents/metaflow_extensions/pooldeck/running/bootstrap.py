@@ -6,6 +6,7 @@ step's specification.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import http.client
 import importlib.util
@@ -13,6 +14,7 @@ import io
 import json
 import os
 import shutil
+import ssl
 import sys
 import tempfile
 import time
@@ -27,6 +29,15 @@ WORK_DIR = "{work_dir}"
 KEPT_DAYS = 60
 
 
+def _pinning() -> list:
+    if not os.environ.get("POOLDECK_CERTIFICATE"):
+        return []
+    context = ssl.create_default_context(cadata=base64.b64decode(os.environ["POOLDECK_CERTIFICATE"]))
+    # Only this key is trusted, under any name, and without its issuer.
+    context.check_hostname, context.verify_flags = False, ssl.VerifyFlags(0x80000)
+    return [urllib.request.HTTPSHandler(context=context)]
+
+
 def _fetch(path: str) -> bytes:
     route = f"/metaflow/{os.environ['POOLDECK_PROJECT']}/files/{quote(path)}"
     if "POOLDECK_RELAY_FOLDER" in os.environ and importlib.util.find_spec("pooldeck"):
@@ -35,7 +46,7 @@ def _fetch(path: str) -> bytes:
     request = urllib.request.Request(url)
     request.add_unredirected_header("Authorization", f"Bearer {os.environ['POOLDECK_TOKEN']}")
     is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_local else None), *_pinning())
     while True:
         try:
             with opener.open(request, timeout=120) as response:

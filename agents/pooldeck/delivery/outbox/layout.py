@@ -34,7 +34,7 @@ MEDIA = 8
 
 # This clock is the same in every process of a machine. On macOS before Python 3.10, monotonic() is not.
 now_ns = (
-    time.monotonic_ns if sys.platform == "linux" else functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+    time.monotonic_ns if sys.platform != "darwin" else functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 )
 
 

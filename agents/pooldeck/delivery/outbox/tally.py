@@ -25,7 +25,8 @@ def create(folder: Path) -> Path:
 def note(folder: Path, count: int) -> None:
     """Store this process's count, in a slot chosen by its pid."""
     with contextlib.suppress(OSError), (folder / "unreported").open("r+b", buffering=0) as file:
-        os.pwrite(file.fileno(), _SLOT.pack(min(count, 2**32 - 1)), _SLOT.size * (os.getpid() % _SLOTS))
+        file.seek(_SLOT.size * (os.getpid() % _SLOTS))
+        file.write(_SLOT.pack(min(count, 2**32 - 1)))
 
 
 def total(folder: Path) -> int:

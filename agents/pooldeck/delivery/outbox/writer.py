@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import json
-import os
 import struct
 import threading
 import weakref
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
+from pooldeck.client import systems
 from pooldeck.delivery.outbox import layout, tally
 from pooldeck.delivery.segments import Segments, SegmentWriter
 from pooldeck.protocol.batch import STREAMS
@@ -126,4 +126,4 @@ def _after_fork() -> None:
         writer.begin_in_this_process()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+systems.after_fork(_after_fork)

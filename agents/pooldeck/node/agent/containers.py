@@ -21,7 +21,7 @@ from pooldeck.protocol.messages import ATTEMPT_VARIABLE, IMAGE_VARIABLE, Assignm
 ENGINES = ("podman", "docker")
 _PASSED = (
     *("POOLDECK_URL", ATTEMPT_VARIABLE, "PYTHONUNBUFFERED", "MASTER_ADDR", "MASTER_PORT", "OUTPUT_PATH"),
-    *(*ARTIFACT_FOLDERS, "TZ"),
+    *(*ARTIFACT_FOLDERS, "TZ", "POOLDECK_CERTIFICATE"),
 )
 TOOLKIT = ("nvidia-ctk", "nvidia-container-cli")
 

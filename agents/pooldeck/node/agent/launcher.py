@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from pooldeck.client import trust
 from pooldeck.client.api import Api
 from pooldeck.environments.store import BuiltEnvironment
 from pooldeck.node.agent import confinement, containers, isolation, workspace
@@ -169,6 +170,7 @@ class Launcher:
             **assignment.env,
             **self._hardware.task_variables(assignment.gpus),
             "POOLDECK_URL": url,
+            **({trust.VARIABLE: pinned} if (pinned := trust.certificate_for(url)) else {}),
             ATTEMPT_VARIABLE: assignment.attempt,
         }
 

@@ -7,7 +7,7 @@ import signal
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from pooldeck.client import config
+from pooldeck.client import config, trust
 from pooldeck.client.api import Api
 from pooldeck.client.backoff import Backoff
 from pooldeck.errors import PooldeckError
@@ -95,6 +95,8 @@ class Agent:
         joined = Api(options.sign_in).post("nodes/join/", pool=options.pool, name=options.name)
         credential = config.SignIn(options.sign_in.url, joined["credential"])
         config.write_sign_in(self._home.credential, credential)
+        # The agent may be started again without its variables.
+        trust.pin(credential.url, trust.certificate_for(credential.url))
         return credential
 
     async def _stay_connected(self, credential: config.SignIn) -> None:

@@ -4,10 +4,12 @@ A job may wait in its engine while the server is upgraded. So this text names no
 archive's own `__main__.py`. It must contain no dollar sign, which Kubernetes would expand.
 """
 
+import base64
 import http.client
 import io
 import os
 import pathlib
+import ssl
 import sys
 import tempfile
 import time
@@ -20,10 +22,15 @@ if sys.hexversion < 0x03080000:
 url = os.environ["POOLDECK_URL"]
 request = urllib.request.Request(url + "/api/v1/install/runner.zip")
 request.add_unredirected_header("Authorization", "Bearer " + os.environ["POOLDECK_RUNNER_TOKEN"])
+context = None
+if url.startswith("https:") and os.environ.get("POOLDECK_CERTIFICATE"):
+    context = ssl.create_default_context(cadata=base64.b64decode(os.environ["POOLDECK_CERTIFICATE"]))
+    # Only this key is trusted, under any name, and without its issuer.
+    context.check_hostname, context.verify_flags = False, ssl.VerifyFlags(0x80000)
 deadline = time.monotonic() + float(os.environ["POOLDECK_RUNNER_PATIENCE"])
 while True:
     try:
-        archive = urllib.request.urlopen(request, timeout=20).read()
+        archive = urllib.request.urlopen(request, timeout=20, context=context).read()
         break
     except (OSError, http.client.HTTPException) as error:
         if time.monotonic() > deadline or (isinstance(error, urllib.error.HTTPError) and error.code < 500):

@@ -40,10 +40,28 @@ def with_variables(launch: Launch, outbox: Path) -> Launch:
             # In a variable of its own, the token would also go to a server that the script chooses itself.
             signed_in = url.replace("://", f"://task:{token}@", 1)
             variables["MLFLOW_TRACKING_URI"] = f"{signed_in}/mlflow/{launch.env.get('POOLDECK_PROJECT', 'default')}"
+    if launch.env.get("POOLDECK_CERTIFICATE") and variables.keys() & {"WANDB_BASE_URL", "MLFLOW_TRACKING_URI"}:
+        variables.update(_trust_variables(launch, outbox))
     command = launch.command
     if launch.container:
         command = [*command[:2], *(f"--env={name}" for name in variables), *command[2:]]
     return dataclasses.replace(launch, command=command, env={**launch.env, **variables})
+
+
+def _trust_variables(launch: Launch, outbox: Path) -> dict[str, str]:
+    """W&B's client reads the first of these, and MLflow's the second. Each keeps the authorities that it had."""
+    from pooldeck.client import trust
+
+    variables = {}
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"):
+        is_of_container = any(word.startswith(f"--env={name}=") for word in launch.command)
+        with contextlib.suppress(OSError), acting_as(launch.account):
+            bundle = trust.bundle_with(launch.env[trust.VARIABLE], launch.env.get(name))
+            # With the server's certificate alone, the task could reach no other site.
+            if bundle.count("BEGIN CERTIFICATE") > 1 and not is_of_container:
+                (path := outbox / f"{name.lower()}.pem").write_text(bundle, "latin-1")
+                variables[name] = str(path)
+    return variables
 
 
 def _own_settings(launch: Launch) -> str:

@@ -49,6 +49,8 @@ class Supervisor:
     def __init__(self, folder: AttemptFolder, launch: Launch) -> None:
         self._folder = folder
         self._launch = launch
+        # The supervisor sends the task's files itself, and an agent gives it none of Pooldeck's variables.
+        os.environ.update({name: value for name, value in launch.env.items() if name == "POOLDECK_CERTIFICATE"})
         self._selector = selectors.DefaultSelector()
         self._recorder = Recorder(folder)
         self._collector = Collector(launch, self._recorder)

@@ -11,7 +11,7 @@ LOG_NAME = "courier.log"
 # Every message has this size, since a stream socket keeps no boundaries.
 _NAME_BYTES = 128
 _DESCRIPTORS = struct.Struct("2i")
-_FLAGS = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
+_FLAGS = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def send(channel: socket.socket, name: str, descriptors: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from pooldeck.client import config
+from pooldeck.client import config, systems
 from pooldeck.sdk.descriptors import identity
 from pooldeck.sdk.sender_process import handover
 
@@ -109,4 +109,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_let_go)
-os.register_at_fork(after_in_child=_after_fork)
+systems.after_fork(_after_fork)

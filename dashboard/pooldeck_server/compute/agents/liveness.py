@@ -18,7 +18,7 @@ from pooldeck_server.core.database import batched
 from pooldeck_server.core.faults import recording
 from pooldeck_server.core.replicas import membership
 from pooldeck_server.fleet.pools import inventory
-from pooldeck_server.fleet.pools.actions import record_event
+from pooldeck_server.fleet.pools.actions import record_change, record_event
 from pooldeck_server.fleet.pools.models import Node, Pool
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.alerts import raising
@@ -165,7 +165,7 @@ def remove_node(caller: Caller, node: Node) -> None:
     caller.require_admin()
     cause = f"An admin removed node {node.name} while the task was on it. Submit the run again."
     if retire(node, cause, timezone.now()):
-        record_event(node.pool_id, f"{caller.user} removed {node.name}.", node=node)
+        record_change(caller, node.pool, f"removed {node.name}.", node)
 
 
 def retire(node: Node, cause: str, now: datetime) -> bool:

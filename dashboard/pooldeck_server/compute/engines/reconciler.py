@@ -29,7 +29,7 @@ from pooldeck_server.compute.engines.interface import (
 )
 from pooldeck_server.compute.jobs import fitting, sizing
 from pooldeck_server.compute.scheduling import changes, faults, quotas, snapshot
-from pooldeck_server.core import locks
+from pooldeck_server.core import locks, pinning
 from pooldeck_server.core.database import batched, consistent_read
 from pooldeck_server.core.faults import recording
 from pooldeck_server.fleet.environments import compatibility
@@ -259,6 +259,7 @@ def submission_of(pool: Pool, job: Job) -> Submission:
     image = job.image or settings.get("image", "")
     variables = dict(line.split("=", 1) for line in settings["variables"]) | {
         "POOLDECK_URL": pool.server_url,
+        **pinning.variables(),
         **({IMAGE_VARIABLE: image} if image else {}),
         engines.PATIENCE_VARIABLE: str(settings["delivery_seconds"]),
         engines.RANK_FROM_VARIABLE: descriptor.rank_variable,

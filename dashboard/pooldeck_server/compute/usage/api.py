@@ -14,8 +14,8 @@ from pooldeck.protocol import limits
 from pooldeck_server.compute.usage import export, report
 from pooldeck_server.core.api.base import Input, choice_errors
 from pooldeck_server.core.api.streaming import text_download
+from pooldeck_server.core.spreadsheets import as_csv, escape_formula
 from pooldeck_server.team.accounts.caller import caller_of
-from pooldeck_server.tracking.search.export import as_csv, escape_formula
 
 
 class UsageQuery(Input):

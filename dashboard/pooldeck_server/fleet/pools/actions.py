@@ -15,6 +15,7 @@ from pooldeck_server.core.errors import Conflict, Forbidden, Refused
 from pooldeck_server.fleet.pools.models import DefaultPool, Node, Pool, PoolEvent
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role, User
+from pooldeck_server.team.audit import recording as audit
 
 _SETTING_PHRASES = {
     "grace_seconds": "the grace period to {} s",
@@ -47,11 +48,17 @@ def record_event(
     live.changed(live.POOLS)
 
 
+def record_change(caller: Caller, pool: Pool, what: str, node: Node | None = None) -> None:
+    """Note what a user did, both among the pool's events and in the audit log."""
+    record_event(pool.pk, f"{caller.user} {what}", node=node)
+    audit.record(caller, audit.Kind.POOL, f"In pool {pool.name}, {what}")
+
+
 def require_manager(caller: Caller, pool: Pool) -> None:
     """A pool's settings can run commands under its owner's account, so not even an admin may change them."""
     if pool.owner is None:
         caller.require_admin()
-    elif caller.task or caller.user != pool.owner:
+    elif caller.task or caller.limit or caller.user != pool.owner:
         raise Forbidden(f"Pool {pool.name} runs jobs under the account of {pool.owner}, who alone may do that.")
 
 
@@ -60,7 +67,7 @@ def ensure_pool(caller: Caller, name: str) -> Pool:
     caller.require_admin()
     pool, created = Pool.objects.get_or_create(name=clean_name(name, "pool"))
     if created:
-        record_event(pool.pk, f"{caller.user} created the pool.")
+        record_change(caller, pool, "created the pool.")
     return pool
 
 
@@ -97,19 +104,23 @@ def update_pool(
             raise Refused(f"The access of pool {pool.name} is one of: {', '.join(pool.access_choices)}.")
         pool.access = access
         label = pool.access_label if pool.owner else pool.access_label.lower()
-        record_event(pool.pk, f"{caller.user} set who may submit: {label}.")
+        record_change(caller, pool, f"set who may submit: {label}.")
     _set_baking(caller, pool, registry, base_image)
     changes = {name: value for name, value in plain.items() if value != getattr(pool, name)}
     for name, value in changes.items():
         setattr(pool, name, value)
-        record_event(pool.pk, f"{caller.user} {_describe_change(name, value)}.")
+        record_change(caller, pool, f"{_describe_change(name, value)}.")
     if 100 * pool.cycle_seconds > pool.cycle_share_percent * pool.period_seconds:
         raise Refused(
             f"A cycle job of {pool.cycle_seconds} s would not fit into {pool.cycle_share_percent}% of a period of "
             f"{pool.period_seconds} s. Shorten the job's time, or raise the share or the period."
         )
     if submitters is not None:
-        pool.submitters.set(submitters)
+        if (chosen := set(submitters)) != set(pool.submitters.all()):
+            audit.record(
+                caller, audit.Kind.POOL, f"In pool {pool.name}, chose the users {', '.join(sorted(map(str, chosen)))}."
+            )
+        pool.submitters.set(chosen)
     former = dict(pool.quotas.values_list("project_id", "gpus"))
     for project, gpus in (quotas or {}).items():
         if gpus != former.get(project.pk):
@@ -130,7 +141,7 @@ def set_price(caller: Caller, pool: Pool, per_gpu_hour: Decimal | None, today: d
     if per_gpu_hour != (latest.per_gpu_hour if latest else None):
         pool.prices.update_or_create(set_on=today, defaults={"per_gpu_hour": per_gpu_hour})
         price = "none" if per_gpu_hour is None else f"{per_gpu_hour.normalize():f} {settings.CURRENCY}"
-        record_event(pool.pk, f"{caller.user} set the price of a GPU-hour to {price}.")
+        record_change(caller, pool, f"set the price of a GPU-hour to {price}.")
 
 
 def _set_quota(caller: Caller, pool: Pool, project: Project, gpus: int | None) -> None:
@@ -139,6 +150,7 @@ def _set_quota(caller: Caller, pool: Pool, project: Project, gpus: int | None) -
         pool.quotas.create(project=project, gpus=gpus)
     # The project is not named, since users who may not see it can read the pool's events.
     record_event(pool.pk, f"{caller.user} {'lifted' if gpus is None else 'set'} a project's quota.")
+    audit.record(caller, audit.Kind.POOL, f"In pool {pool.name}, set the quota to {gpus} GPUs.", project)
 
 
 @transaction.atomic
@@ -164,7 +176,7 @@ def forget_shape(caller: Caller, pool: Pool, shape_id: int) -> None:
     if shape.nodes.filter(removed_at=None).exists():
         raise Conflict("A node still has that shape. Remove the node first.")
     shape.delete()
-    record_event(pool.pk, f"{caller.user} removed the node shape {shape}.")
+    record_change(caller, pool, f"removed the node shape {shape}.")
 
 
 def set_default_pool(caller: Caller, project: Project, pool: Pool | None) -> None:

@@ -7,6 +7,7 @@ from drf_spectacular.utils import extend_schema
 from rest_framework.decorators import api_view, permission_classes
 from rest_framework.request import Request
 
+from pooldeck_server.core import pinning
 from pooldeck_server.core.api.base import BINARY
 from pooldeck_server.core.errors import NotFound
 from pooldeck_server.fleet.pools import wheel
@@ -18,7 +19,9 @@ from pooldeck_server.team.accounts.permissions import HasAnyToken
 @permission_classes([HasAnyToken])
 def install_script(request: Request) -> HttpResponse:
     """Download the install script that the "Add a node" command runs."""
-    script = render_to_string("fleet/pools/install-agent.sh", {"wheel": wheel.FILE_NAME})
+    script = render_to_string(
+        "fleet/pools/install-agent.sh", {"wheel": wheel.FILE_NAME, "curl_options": pinning.curl_options()}
+    )
     return HttpResponse(script, content_type="text/plain; charset=utf-8")
 
 

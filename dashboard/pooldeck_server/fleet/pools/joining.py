@@ -7,13 +7,14 @@ from django.db import transaction
 from django.utils import timezone
 
 from pooldeck.protocol.names import clean_name
-from pooldeck_server.core import live, locks
+from pooldeck_server.core import live, locks, pinning
 from pooldeck_server.core.errors import Conflict, Forbidden, Refused
 from pooldeck_server.fleet.pools import backends, setup
 from pooldeck_server.fleet.pools.actions import ensure_pool, record_event
 from pooldeck_server.fleet.pools.models import JoinToken, LoginAgent, Node, Pool
 from pooldeck_server.team.accounts import tokens
 from pooldeck_server.team.accounts.caller import Caller
+from pooldeck_server.team.audit import recording as audit
 
 JOIN_TOKEN_HOURS = 24
 MAX_JOIN_TOKEN_HOURS = 24 * 365
@@ -25,6 +26,7 @@ def create_join_token(
     caller.require_admin()
     _require_agents(pool)
     secret = tokens.new(tokens.Prefix.JOIN)
+    audit.record(caller, audit.Kind.POOL, f"In pool {pool.name}, made a join token.")
     terms = {"expires_at": timezone.now() + timedelta(hours=hours) if hours else None, "for_instances": for_instances}
     return pool.join_tokens.create(created_by=caller.user, **terms, **tokens.stored_form(secret)), secret
 
@@ -40,7 +42,8 @@ def _require_agents(pool: Pool) -> None:
 
 def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
     caller.require_admin()
-    JoinToken.objects.valid().filter(pool=pool, pk=token_id).update(revoked_at=timezone.now())
+    if JoinToken.objects.valid().filter(pool=pool, pk=token_id).update(revoked_at=timezone.now()):
+        audit.record(caller, audit.Kind.POOL, f"In pool {pool.name}, revoked a join token.")
 
 
 @transaction.atomic
@@ -72,6 +75,9 @@ def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple
     node.credential_digest, node.removed_at, node.agent_version = tokens.digest(secret), None, ""
     node.save()
     record_event(pool.pk, f"{name} joined.", node=node)
+    audit.record(
+        authority if isinstance(authority, Caller) else None, audit.Kind.POOL, f"{name} joined pool {pool.name}."
+    )
     live.changed(live.agent_topic(node.pk))
     return node, secret
 
@@ -79,7 +85,7 @@ def join(authority: Caller | JoinToken, pool_name: str, node_name: str) -> tuple
 @transaction.atomic
 def join_login_agent(caller: Caller, pool: str, backend: str, place: str) -> tuple[LoginAgent, str]:
     """Return the agent of the caller's own pool with a new credential, which can do nothing but serve that pool."""
-    caller.require_person()
+    caller.require_whole_account()
     if backend not in backends.by_name() or not backends.by_name()[backend].agent_option:
         raise Refused(f"This server has no kind of pool {backend[:80]!r} with an agent on a login node.")
     found = Pool.objects.filter(name=clean_name(pool, "pool")).first() or setup.create_pool(
@@ -100,10 +106,11 @@ def command(url: str, pool_name: str, secret: str, shell: str) -> str:
     """Return the install command. The token is never an argument, and its variable ends with the subshell."""
     # If curl were piped straight into the shell, a refusal would be an empty script, which succeeds.
     advice = "No install script. After error 401, the join token is revoked or expired: get a new command."
+    pinned = "".join(f" {name}={value}" for name, value in pinning.variables().items())
     return (
-        f"(export POOLDECK_URL={shlex.quote(url)} POOLDECK_POOL={pool_name} POOLDECK_TOKEN={secret}\n"
+        f"(export POOLDECK_URL={shlex.quote(url)} POOLDECK_POOL={pool_name} POOLDECK_TOKEN={secret}{pinned}\n"
         ' script=$(echo "Authorization: Bearer $POOLDECK_TOKEN" |\n'
-        '  curl -fsS -H @- "$POOLDECK_URL/api/v1/install/agent.sh") ||\n'
+        f'  curl {pinning.curl_options()}-fsS -H @- "$POOLDECK_URL/api/v1/install/agent.sh") ||\n'
         f"  {{ echo '{advice}' >&2; exit 1; }}\n"
         f" printf '%s\\n' \"$script\" | {shell})"
     )

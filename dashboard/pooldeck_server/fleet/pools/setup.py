@@ -11,10 +11,11 @@ from pooldeck.protocol.names import clean_name, one_line
 from pooldeck_server.core import live, locks
 from pooldeck_server.core.errors import Conflict, Forbidden
 from pooldeck_server.fleet.pools import backends
-from pooldeck_server.fleet.pools.actions import record_event, require_manager, set_price, update_pool
+from pooldeck_server.fleet.pools.actions import record_change, record_event, require_manager, set_price, update_pool
 from pooldeck_server.fleet.pools.models import LoginAgent, NodeShape, Pool
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Role
+from pooldeck_server.team.audit import recording as audit
 
 MAX_SHAPES = 200
 MAX_OWN_POOLS = 20
@@ -35,7 +36,7 @@ def draft(caller: Caller, name: str, backend: str = backends.AGENTS.name, settin
 
 
 def _require_room_for_own_pool(caller: Caller, name: str, backend: str) -> None:
-    caller.require_person()
+    caller.require_whole_account()
     if not (caller.is_admin or caller.user.memberships.exclude(role=Role.VIEWER).exists()):
         raise Forbidden("Adding a pool of your own needs the member role in a project. Ask one of its admins.")
     # `pooldeck up` and the Estimator find some pools by these names.
@@ -63,7 +64,7 @@ def create_pool(caller: Caller, name: str, **kind: Any) -> Pool:
         raise Conflict(f"There is already a pool {pool.name}. Choose another name.") from None
     if pool.owner:
         LoginAgent.objects.create(pool=pool)
-    record_event(pool.pk, f"{caller.user} created the pool.")
+    record_change(caller, pool, "created the pool.")
     if pool.kind.shares_account:
         record_event(pool.pk, "Its tasks share one account, so only admins may submit until one opens the pool.")
     return pool
@@ -87,7 +88,7 @@ def change_pool(caller: Caller, pool: Pool, settings: Mapping[str, Any] = {}, **
     if names:
         pool.save(update_fields=["settings"])
         # The values are left out, since every user can read a pool's events.
-        record_event(pool.pk, f"{caller.user} changed the settings {', '.join(sorted(names))}.")
+        record_change(caller, pool, f"changed the settings {', '.join(sorted(names))}.")
 
 
 @transaction.atomic
@@ -102,6 +103,7 @@ def delete_pool(caller: Caller, pool: Pool) -> None:
         pool.delete()
     except ProtectedError:
         raise Conflict(f"Runs have used pool {pool.name}, so it stays. Close it to users instead.") from None
+    audit.record(caller, audit.Kind.POOL, f"Deleted pool {pool.name}.")
     live.changed(live.POOLS)
 
 
@@ -116,5 +118,5 @@ def declare_shape(caller: Caller, pool: Pool, gpu_model: str = "", **size: Any) 
     shape = pool.shapes.create(
         origin=NodeShape.Origin.DECLARED, gpu_model=model, **{"platform": "linux-x86_64", **size}
     )
-    record_event(pool.pk, f"{caller.user} declared the node shape {shape}.")
+    record_change(caller, pool, f"declared the node shape {shape}.")
     return shape

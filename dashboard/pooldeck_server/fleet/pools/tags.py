@@ -2,6 +2,7 @@ from typing import Any
 
 from django import template
 
+from pooldeck_server.core import pinning
 from pooldeck_server.core.pages.base import server_address
 from pooldeck_server.fleet.pools.forms import DefaultPoolForm
 from pooldeck_server.fleet.pools.selectors import default_pool_of
@@ -14,7 +15,7 @@ register = template.Library()
 @register.simple_tag(takes_context=True)
 def sdk_install_command(context: Any) -> str:
     address = f"{server_address(context['request'])}/api/v1/install/{SDK_FILE_NAME}"
-    return f'curl -fOH "Authorization: Bearer $POOLDECK_TOKEN" {address} && pip install {SDK_FILE_NAME}'
+    return f'curl {pinning.curl_options()}-fOH "Authorization: Bearer $POOLDECK_TOKEN" {address} && pip install {SDK_FILE_NAME}'
 
 
 @register.inclusion_tag("fleet/pools/of_project.html", takes_context=True)

@@ -17,6 +17,7 @@ from pooldeck_server.integrations.mlflow import logged_models, reading
 from pooldeck_server.integrations.mlflow.calls import Call, Json
 from pooldeck_server.integrations.trackers import describing, files, recording
 from pooldeck_server.integrations.trackers.models import ClientRun
+from pooldeck_server.team.audit import recording as audit
 from pooldeck_server.tracking.files import actions
 from pooldeck_server.tracking.files.models import Artifact
 from pooldeck_server.tracking.registry import actions as registry_actions
@@ -155,3 +156,6 @@ def delete(call: Call, place: Place) -> None:
     assert place.run is not None
     call.caller.require_person()
     actions.remove(place.run, place.artifacts(), timezone.now())
+    audit.record(
+        call.caller, audit.Kind.DELETION, f"Deleted the files at {place.path!r} of run {place.run.pk}.", call.project
+    )

@@ -5,9 +5,11 @@ import fcntl
 import os
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
-from pooldeck.client import config
+from pooldeck.client import config, trust
 from pooldeck.errors import PooldeckError
+from pooldeck_server.site.process import tls
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,15 @@ class Listener:
     socket: socket.socket
     # This is the server's URL from the local machine.
     url: str
+    # These are the certificate and its key, unless the server speaks plain HTTP.
+    tls_files: tuple[Path, Path] | None = None
 
 
 def claim(host: str, port: int) -> Listener:
     lock_folder("Use it, or set another POOLDECK_HOME.")
+    certificate, is_vouched_for = tls.describe(*tls_files) if (tls_files := tls.files_for(host)) else ("", False)
+    os.environ["POOLDECK_SERVES_TLS"] = "1" if tls_files else ""
+    os.environ["POOLDECK_PINNED_CERTIFICATE"] = "" if is_vouched_for else certificate
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listening = socket.create_server((host, port), family=family, backlog=2048)
@@ -33,7 +40,10 @@ def claim(host: str, port: int) -> Listener:
     # The "Add a node" page uses this to say whether other machines can reach the server.
     os.environ["POOLDECK_HOST"] = address
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    return Listener(listening, f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
+    url = f"{'https' if tls_files else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
+    # No authority's certificate names this address, so commands on this machine pin whichever it is.
+    trust.pin(url, certificate)
+    return Listener(listening, url, tls_files)
 
 
 def lock_folder(advice: str) -> None:

@@ -16,7 +16,7 @@ from django.db import connection
 from django.urls import get_resolver
 
 from pooldeck import browser, lifetime
-from pooldeck.client import config
+from pooldeck.client import config, trust
 from pooldeck.delivery import local_run
 from pooldeck.protocol import limits
 from pooldeck_server.core.configuration import ROLES, WEB
@@ -65,7 +65,11 @@ def serve(listener: Listener, *, agent: bool = False, open_browser: bool = False
         address = settings.PUBLIC_URL or listener.url
         origin = settings.PUBLIC_ORIGIN or listener.url
         # Others may read a log, so a sign-in link is written to one only if the admin has no password.
-        is_logged = not (sys.stdout.isatty() or open_browser) and admin.user.has_usable_password()
+        is_logged = (
+            not (sys.stdout.isatty() or open_browser)
+            and admin.user.has_usable_password()
+            and settings.SIGN_ON.passwords
+        )
         link = "" if quiet or is_logged else origin + sign_in_path(accounts.create_sign_in_link(admin, admin.user))
 
         def announce() -> None:
@@ -96,12 +100,15 @@ def _run(listener: Listener, announce: Callable[[], None], on_stop: Callable[[],
         # uvicorn raises the signal again once it has shut down.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.suppress(KeyboardInterrupt):
-        _Server(_uvicorn_config(), on_ready, on_stop).run([listener.socket])
+        _Server(_uvicorn_config(listener), on_ready, on_stop).run([listener.socket])
 
 
-def _uvicorn_config() -> uvicorn.Config:
+def _uvicorn_config(listener: Listener) -> uvicorn.Config:
+    certificate, key = listener.tls_files or (None, None)
     return uvicorn.Config(
         build_application(),
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
         lifespan="on",
         loop="uvloop",
         log_config=None,
@@ -125,6 +132,10 @@ def _running_at(address: str) -> str:
 
 def _banner(address: str, link: str, username: str, sign_in: config.SignIn) -> str:
     lines = [_running_at(address), *([f"Sign in as {username} (works once): {link}"] if link else [])]
+    if settings.PINNED_CERTIFICATE:
+        lines.append(
+            f"Browsers warn about its certificate, whose SHA-256 fingerprint is {trust.fingerprint(settings.PINNED_CERTIFICATE)}"
+        )
     if (current := config.current_sign_in()).url != sign_in.url:
         lines.append(f"Commands here still go to {current.url}; `pooldeck login {sign_in.url}` changes that.")
     if local_run.any_left_behind():

@@ -115,7 +115,7 @@ def sign_in_admin(url: str) -> tuple[Caller, config.SignIn]:
     """Save an admin's token for the local CLI, unless the CLI has been signed in as someone else."""
     admin = Caller(accounts.ensure_first_admin())
     former = config.read_sign_in(config.own_server_sign_in_path())
-    if accounts.use_token(former.token) == admin.user:
+    if accounts.use_token(former.token) == admin:
         own = config.SignIn(url, former.token)
     else:
         own = config.SignIn(url, accounts.create_token(admin, "CLI on the server")[1])

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import Any
 
 from django.contrib.auth import SESSION_KEY
 from django.contrib.sessions.models import Session
@@ -7,11 +8,12 @@ from django.utils import timezone
 
 from pooldeck.protocol.names import clean_name
 from pooldeck_server.core import live, locks, raw_sql
-from pooldeck_server.core.database import batched
+from pooldeck_server.core.database import batched, first_or_404
 from pooldeck_server.core.errors import Conflict, NotFound
 from pooldeck_server.team.accounts import selectors, tokens
-from pooldeck_server.team.accounts.caller import Caller
+from pooldeck_server.team.accounts.caller import Caller, TokenLimit
 from pooldeck_server.team.accounts.models import Membership, Project, Role, SignInLink, Token, User
+from pooldeck_server.team.audit.recording import Kind, record
 
 OWN_LINK_LIFETIME = timedelta(hours=1)
 INVITATION_LIFETIME = timedelta(days=3)
@@ -36,13 +38,16 @@ def ensure_first_admin() -> User:
 
 
 @transaction.atomic
-def create_user(caller: Caller, username: str, *, is_admin: bool = False, unix_account: str = "") -> User:
+def create_user(caller: Caller, username: str, *, is_admin: bool = False, **fields: Any) -> User:
+    """`fields` are `unix_account`, `email` and `is_service`."""
     caller.require_admin()
     hold_team()
     username = User.normalize_username(username)
     if User.objects.filter(username__iexact=username).exists():
         raise Conflict(f"There is already a user {username}. Choose another name.")
-    return User.objects.create_user(username, is_superuser=is_admin, is_staff=is_admin, unix_account=unix_account)
+    kind = "service account" if fields.get("is_service") else "user"
+    record(caller, Kind.RIGHTS, f"Added the {kind} {username}{', as an admin' * is_admin}.")
+    return User.objects.create_user(username, is_superuser=is_admin, is_staff=is_admin, **fields)
 
 
 @transaction.atomic
@@ -53,6 +58,7 @@ def update_user(
     is_admin: bool | None = None,
     is_active: bool | None = None,
     unix_account: str | None = None,
+    email: str | None = None,
 ) -> None:
     """Update a user. Arguments that are None are left unchanged."""
     caller.require_admin()
@@ -63,7 +69,15 @@ def update_user(
     if is_active is not None and User.objects.filter(pk=user.pk).exclude(is_active=is_active).exists():
         revoke_access(user)
     given = {"is_superuser": is_admin, "is_staff": is_admin, "is_active": is_active, "unix_account": unix_account}
-    User.objects.filter(pk=user.pk).update(**{name: value for name, value in given.items() if value is not None})
+    user.refresh_from_db()
+    changes = {
+        name: value for name, value in (given | {"email": email}).items() if value not in (None, getattr(user, name))
+    }
+    User.objects.filter(pk=user.pk).update(**changes)
+    if words := [
+        f"{name.replace('superuser', 'admin')} to {value}" for name, value in changes.items() if name != "is_staff"
+    ]:
+        record(caller, Kind.RIGHTS, f"Set {user}'s {', '.join(words)}.")
     user.refresh_from_db()
     live.changed(live.ACCESS)
 
@@ -90,6 +104,7 @@ class PasswordWatcher:
 
     def password_changed(self, password: str, user: User) -> None:
         SignInLink.objects.valid().filter(user=user).update(revoked_at=timezone.now())
+        record(None, Kind.RIGHTS, f"{user} has a new password.")
         live.changed(live.ACCESS)
 
 
@@ -99,6 +114,7 @@ def create_project(caller: Caller, name: str) -> Project:
     project, created = Project.objects.get_or_create(name=clean_name(name, "project"))
     if not created:
         raise Conflict(f"There is already a project {project.name}. Choose another name.")
+    record(caller, Kind.RIGHTS, "Created the project.", project)
     return project
 
 
@@ -109,27 +125,47 @@ def set_role(caller: Caller, project: Project, username: str, role: Role | None)
     hold_team()
     user = selectors.user_named(username)
     if role:
-        Membership.objects.update_or_create(project=project, user=user, defaults={"role": role})
+        Membership.objects.update_or_create(project=project, user=user, defaults={"role": role, "given_by": ""})
     else:
         Membership.objects.filter(project=project, user=user).delete()
+    record(caller, Kind.RIGHTS, f"Gave {user} the {role} role." if role else f"Removed {user}.", project)
     live.changed(live.ACCESS)
 
 
-def create_token(caller: Caller, name: str, days: int | None = None) -> tuple[Token, str]:
-    caller.require_person()
-    secret = tokens.new(tokens.Prefix.USER)
-    expires_at = timezone.now() + timedelta(days=days) if days else None
-    token = Token.objects.create(user=caller.user, name=name, expires_at=expires_at, **tokens.stored_form(secret))
+@transaction.atomic
+def create_token(
+    caller: Caller,
+    name: str,
+    days: int | None = None,
+    *,
+    username: str = "",
+    project: str = "",
+    is_read_only: bool = False,
+) -> tuple[Token, str]:
+    caller.require_whole_account()
+    user = selectors.token_owner(caller, username)
+    if user != caller.user and not (user.is_service and user.is_active):
+        raise Conflict(f"{user} is no active service account. People make their own tokens.")
+    only = selectors.project_named(Caller(user), project) if project else None
+    secret, expires_at = tokens.new(tokens.Prefix.USER), timezone.now() + timedelta(days=days) if days else None
+    terms = {"expires_at": expires_at, "project": only, "is_read_only": is_read_only}
+    token = Token.objects.create(user=user, name=name, **terms, **tokens.stored_form(secret))
+    record(
+        caller, Kind.RIGHTS, f"Made the {'read-only ' * is_read_only}token {token.pk} ({name}) for {user}.", only or ""
+    )
     return token, secret
 
 
+@transaction.atomic
 def revoke_token(caller: Caller, token_id: int) -> None:
-    if not selectors.tokens(caller).filter(pk=token_id).update(revoked_at=timezone.now()):
-        raise NotFound("You have no such token; it may be revoked already.")
+    visible = Token.objects.valid() if caller.is_admin else selectors.tokens(caller)
+    token = first_or_404(visible.filter(pk=token_id), "You have no such token; it may be revoked already.")
+    Token.objects.filter(pk=token_id).update(revoked_at=timezone.now())
+    record(caller, Kind.RIGHTS, f"Revoked the token {token.pk} ({token.name}) of {token.user}.")
     live.changed(live.ACCESS)
 
 
-def use_token(secret: str) -> User | None:
+def use_token(secret: str) -> Caller | None:
     now, token = timezone.now(), next(iter(raw_sql.load_with(Token, {"user": ()}, digest=tokens.digest(secret))), None)
     if token is None or token.revoked_at or (token.expires_at and token.expires_at <= now):
         return None
@@ -137,15 +173,20 @@ def use_token(secret: str) -> User | None:
         return None
     if token.last_used_at is None or now - token.last_used_at > LAST_USED_PRECISION:
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    return token.user
+    is_limited = token.project_id or token.is_read_only
+    return Caller(token.user, limit=TokenLimit(token.project_id, token.is_read_only) if is_limited else None)
 
 
 def create_sign_in_link(caller: Caller, user: User) -> str:
-    caller.require_person()
+    caller.require_whole_account()
     if user != caller.user:
         caller.require_admin()
     if not user.is_active:
         raise Conflict(f"{user.username} is deactivated, so no link would work. Let them sign in first.")
+    if user.is_service:
+        raise Conflict(f"{user.username} is a service account, which cannot sign in. Make it a token.")
+    if user != caller.user:
+        record(caller, Kind.RIGHTS, f"Made a sign-in link for {user}.")
     secret = tokens.new(tokens.Prefix.SIGN_IN)
     life = OWN_LINK_LIFETIME if user == caller.user else INVITATION_LIFETIME
     SignInLink.objects.create(user=user, expires_at=timezone.now() + life, **tokens.stored_form(secret))

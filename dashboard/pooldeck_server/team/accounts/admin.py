@@ -1,3 +1,4 @@
+import json
 from typing import Any
 
 from django.contrib import admin
@@ -11,6 +12,7 @@ from django.http import HttpRequest
 from pooldeck_server.core import live
 from pooldeck_server.team.accounts.actions import revoke_access
 from pooldeck_server.team.accounts.models import Membership, Project, User
+from pooldeck_server.team.audit.recording import Kind, record
 
 
 class SaveChangedFieldsAdmin(BaseModelAdmin):
@@ -24,6 +26,18 @@ class SaveChangedFieldsAdmin(BaseModelAdmin):
     def save_model(self, request: HttpRequest, row: Model, form: ModelForm, change: bool) -> None:
         row.save(update_fields=form.changed_data if change else None)
         live.changed(live.ACCESS)
+
+    def construct_change_message(self, request: HttpRequest, form: Any, formsets: Any, add: bool = False) -> Any:
+        message = super().construct_change_message(request, form, formsets, add)  # type: ignore[misc]
+        edited = form.instance if hasattr(form, "instance") else form.user
+        record(
+            request.user, Kind.RIGHTS, f"Changed {edited} in Django's admin: {json.dumps(message, ensure_ascii=False)}"
+        )
+        return message
+
+    def log_deletions(self, request: HttpRequest, rows: Any) -> Any:
+        record(request.user, Kind.DELETION, f"Deleted {', '.join(map(str, rows))} in Django's admin.")
+        return super().log_deletions(request, rows)  # type: ignore[misc]
 
 
 class MembershipInline(SaveChangedFieldsAdmin, admin.TabularInline):

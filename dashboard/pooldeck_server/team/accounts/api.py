@@ -1,5 +1,5 @@
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import mixins
 from rest_framework.decorators import action, api_view
 from rest_framework.request import Request
@@ -16,17 +16,28 @@ from pooldeck_server.team.accounts.viewsets import CallerViewSet
 @api_view(["GET"])
 def me(request: Request) -> Response:
     """Return the user that the token belongs to."""
-    return Response(serializers.UserSerializer(caller_of(request).user).data)
+    return Response(serializers.UserSerializer(caller_of(request).user, context={"request": request}).data)
 
 
-class UserViewSet(mixins.ListModelMixin, CallerViewSet):
-    """List and create users. Only admins may do this."""
+class UserViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerViewSet):
+    """List, create and change users. Only admins may do this."""
 
     queryset = User.objects.none()
     serializer_class = serializers.UserSerializer
+    lookup_field = "username"
+    lookup_value_regex = NAME_IN_URL
 
     def get_queryset(self) -> QuerySet[User]:
-        return selectors.users(self.caller).order_by("-pk")
+        return selectors.users(self.caller).prefetch_related("memberships__project").order_by("-pk")
+
+    def get_object(self) -> User:
+        self.caller.require_admin()
+        return selectors.user_named(self.kwargs["username"])
+
+    @extend_schema(request=serializers.UserChanges)
+    def partial_update(self, request: Request, username: str) -> Response:
+        actions.update_user(self.caller, user := self.get_object(), **serializers.UserChanges.read(request.data))
+        return Response(self.get_serializer(user).data)
 
     @extend_schema(request=serializers.NewUser)
     def create(self, request: Request) -> Response:
@@ -65,15 +76,16 @@ class ProjectViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, CallerVie
         return Response(status=204)
 
 
+@extend_schema_view(list=extend_schema(parameters=[serializers.TokenOwner]))
 class TokenViewSet(mixins.ListModelMixin, CallerViewSet):
-    """List, create and revoke your own tokens."""
+    """List, create and revoke your own tokens. An admin can also see and revoke others', and make a service's."""
 
     queryset = Token.objects.none()
     serializer_class = serializers.TokenSerializer
     lookup_value_regex = NUMBER_IN_URL
 
     def get_queryset(self) -> QuerySet[Token]:
-        return selectors.tokens(self.caller)
+        return selectors.tokens(self.caller, **serializers.TokenOwner.read_known(self.request.query_params))
 
     @extend_schema(request=serializers.NewToken, responses={201: serializers.IssuedTokenSerializer})
     def create(self, request: Request) -> Response:

@@ -19,9 +19,14 @@ class TokenForm(forms.Form):
         empty_value=None,
         required=False,
     )
+    project = forms.CharField(label="Only for the project", required=False, max_length=NAME_CHARS)
+    is_read_only = forms.BooleanField(label="Only for reading", required=False)
 
 
 class UserRightsForm(forms.Form):
+    email = forms.EmailField(
+        label="E-mail", required=False, max_length=254, help_text="Sign-on finds the account by it."
+    )
     unix_account = forms.CharField(
         required=False,
         validators=[UNIX_ACCOUNT],

@@ -34,6 +34,7 @@ class User(auth.AbstractUser):
     unix_account = fields.CharField(
         max_length=64, blank=True, validators=[UNIX_ACCOUNT], help_text="Isolated nodes run the user's tasks as this."
     )
+    is_service = models.BooleanField(default=False, db_default=False, help_text="It has tokens, and never signs in.")
 
     objects = UserManager()  # type: ignore[misc]
 
@@ -62,6 +63,8 @@ class Membership(models.Model):
     project = models.ForeignKey(Project, models.CASCADE, related_name="memberships")
     user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
     role = fields.CharField(max_length=16, choices=Role)
+    # This is the OpenID issuer whose groups give the role, and take it away again.
+    given_by = fields.TextField(blank=True, db_default="", editable=False)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["project", "user"], name="one_role_per_project")]
@@ -97,6 +100,8 @@ class Token(Secret):
     user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
     name = fields.CharField(max_length=100)
     last_used_at = models.DateTimeField(null=True, blank=True)
+    project = models.ForeignKey(Project, models.CASCADE, null=True, blank=True, related_name="+")
+    is_read_only = models.BooleanField(default=False, db_default=False)
 
 
 class SignInLink(Secret):

@@ -38,11 +38,18 @@ def user_named(name: str) -> User:
     return first_or_404(User.objects.filter(username__iexact=name.strip()), missing)
 
 
-def tokens(caller: Caller) -> QuerySet[Token]:
-    caller.require_person()
-    return Token.objects.valid().filter(user=caller.user).order_by("-pk")
+def token_owner(caller: Caller, username: str) -> User:
+    if username.strip().lower() in ("", caller.user.username.lower()):
+        return caller.user
+    caller.require_admin()
+    return user_named(username)
+
+
+def tokens(caller: Caller, username: str = "") -> QuerySet[Token]:
+    caller.require_whole_account()
+    return Token.objects.valid().filter(user=token_owner(caller, username)).select_related("project").order_by("-pk")
 
 
 def sign_in_links(caller: Caller) -> QuerySet[SignInLink]:
-    caller.require_person()
+    caller.require_whole_account()
     return SignInLink.objects.valid().filter(**({} if caller.is_admin else {"user": caller.user})).order_by("-pk")

@@ -2,6 +2,7 @@ import re
 from typing import Any
 from urllib.parse import urlencode
 
+from django.conf import settings
 from django.contrib import auth, messages
 from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.forms import AuthenticationForm
@@ -23,7 +24,12 @@ class SignInView(LoginView):
     template_name = "team/accounts/sign_in.html"
     redirect_authenticated_user = True
 
+    def get_context_data(self, **context: Any) -> dict[str, Any]:
+        return super().get_context_data(sign_on=settings.SIGN_ON, **context)
+
     def post(self, request: HttpRequest, *arguments: Any, **options: Any) -> HttpResponse:
+        if not settings.SIGN_ON.passwords:
+            raise Forbidden("This server takes no passwords. Go back, and choose your provider.")
         username = AuthenticationForm.base_fields["username"].to_python(request.POST.get("username"))
         attempt = (username or "", request.META.get("REMOTE_ADDR", ""))
         try:
@@ -35,6 +41,8 @@ class SignInView(LoginView):
         return super().post(request, *arguments, **options)
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
+        if form.get_user().is_service:  # type: ignore[attr-defined]
+            raise Forbidden("A service account cannot sign in. Use its token.")
         throttling.clear_attempts(form.cleaned_data["username"], self.request.META.get("REMOTE_ADDR", ""))
         return super().form_valid(form)
 
@@ -63,6 +71,7 @@ def sign_in_by_link(request: HttpRequest) -> HttpResponse:
     if _may_be_a_preview(request) and actions.is_invitation(secret):
         return render(request, "team/accounts/sign_in_link.html")
     if user := actions.use_sign_in_link(secret):
+        request.signed_in_by = "link"  # type: ignore[attr-defined]
         auth.login(request, user)
     elif not request.user.is_authenticated:
         messages.error(request, "That link was used already or has expired. Use your password, or get a new link.")

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.forms import SetPasswordForm
@@ -13,6 +14,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
+from pooldeck_server.core import pinning
 from pooldeck_server.core.pages.base import (
     page_of,
     post_data,
@@ -31,7 +33,7 @@ from pooldeck_server.team.accounts.sign_in import sign_in_path
 def account(request: HttpRequest) -> HttpResponse:
     user = caller_of(request).user
     # The old password is not required, because someone who forgot it signs in by a link and then resets it here.
-    form = SetPasswordForm(user, post_data(request))
+    form = SetPasswordForm(user, post_data(request) if settings.SIGN_ON.passwords else None)
     form.fields["new_password1"].help_text = "At least 8 characters, and not a common one."
     form.fields["new_password2"].label, form.fields["new_password2"].help_text = "Once more", ""
     if form.is_valid():
@@ -39,7 +41,7 @@ def account(request: HttpRequest) -> HttpResponse:
         messages.success(request, "Saved your password, and ended your other sessions and sign-in links.")
         return redirect("account")
     links = selectors.sign_in_links(caller_of(request)).filter(user=user)
-    return render(request, "team/accounts/account.html", {"form": form, "links": links})
+    return render(request, "team/accounts/account.html", {"form": form, "links": links, "sign_on": settings.SIGN_ON})
 
 
 @require_POST
@@ -57,7 +59,7 @@ def tokens(request: HttpRequest) -> HttpResponse:
         "form": forms.TokenForm() if made else form,
         "secret": secret,
         "tokens": selectors.tokens(caller),
-        "login_command": f"pooldeck login {server_address(request)}",
+        "login_command": pinning.login_command(server_address(request)),
     }
     return render(request, "team/accounts/tokens.html", context, status=status_for_secret(secret))
 
@@ -155,7 +157,12 @@ def user_list(request: HttpRequest) -> HttpResponse:
 def user_page(request: HttpRequest, user: int) -> HttpResponse:
     caller = caller_of(request)
     person, wants_link = get_object_or_404(selectors.users(caller), pk=user), "link" in request.POST
-    initial = {"unix_account": person.unix_account, "is_admin": person.is_superuser, "is_active": person.is_active}
+    initial = {
+        "email": person.email,
+        "unix_account": person.unix_account,
+        "is_admin": person.is_superuser,
+        "is_active": person.is_active,
+    }
     form = forms.EditUserForm(None if wants_link else post_data(request), initial=initial)
     if run_form_action(form, partial(actions.update_user, caller, person)):
         messages.success(request, f"Saved {person.username}.")

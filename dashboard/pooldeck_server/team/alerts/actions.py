@@ -33,7 +33,7 @@ def add_recipient(
     project: Project | None = None,
 ) -> Recipient:
     """Add an e-mail address or a webhook URL. A webhook, or a recipient with a project, is always shared."""
-    caller.require_person()
+    caller.require_whole_account()
     recipient = _recipient_for(address.strip())
     if is_shared or project or recipient.channel == Recipient.Channel.WEBHOOK:
         caller.require_admin()

@@ -6,7 +6,7 @@ from pooldeck_server.team.alerts.models import Delivery, Recipient
 
 
 def recipients(caller: Caller) -> QuerySet[Recipient]:
-    caller.require_person()
+    caller.require_whole_account()
     visible = Q(user=caller.user) | Q(user=None) if caller.is_admin else Q(user=caller.user)
     return Recipient.objects.filter(visible).select_related("project", "user").order_by("-pk")
 

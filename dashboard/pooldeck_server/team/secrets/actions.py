@@ -11,6 +11,7 @@ from pooldeck_server.core import locks
 from pooldeck_server.core.errors import Conflict, NotFound, Refused
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role
+from pooldeck_server.team.audit.recording import Kind, record
 from pooldeck_server.team.secrets import cipher
 from pooldeck_server.team.secrets.models import TaskSecret
 
@@ -32,13 +33,16 @@ def set_secret(caller: Caller, project: Project, name: str, value: str) -> TaskS
         raise Conflict(f"A project has up to {room}. Delete one first.")
     fields = {"ciphertext": cipher.encrypt(value), "size_bytes": size_bytes}
     stamp = {"updated_by": caller.user, "updated_at": timezone.now()}
+    record(caller, Kind.SECRET, f"Set the secret {name}.", project)
     return project.secrets.update_or_create(name=name, defaults=fields | stamp)[0]
 
 
+@transaction.atomic
 def delete_secret(caller: Caller, project: Project, name: str) -> None:
     caller.require_role(project, Role.ADMIN)
     if not project.secrets.filter(name=name.strip()).delete()[0]:
         raise NotFound(f"Project {project.name} has no secret {name[:100]!r}. `pooldeck secret list` lists them.")
+    record(caller, Kind.SECRET, f"Deleted the secret {name.strip()}.", project)
 
 
 def _clean_name(text: str) -> str:

@@ -15,6 +15,7 @@ from pooldeck_server.core import live, locks
 from pooldeck_server.core.database import batched
 from pooldeck_server.core.errors import Conflict, Refused
 from pooldeck_server.team.accounts.caller import Caller
+from pooldeck_server.team.audit import recording as audit
 from pooldeck_server.tracking.files.models import Artifact
 from pooldeck_server.tracking.runs import selectors as runs
 from pooldeck_server.tracking.runs.models import Run
@@ -108,6 +109,8 @@ def delete(caller: Caller, artifact: Artifact) -> None:
     caller.require_person()
     runs.require_change(caller, artifact.run, "delete files of")
     remove(artifact.run, Artifact.objects.filter(pk=artifact.pk), timezone.now())
+    text = f"Deleted the file {artifact.name} of run {artifact.run_id}."
+    audit.record(caller, audit.Kind.DELETION, text, artifact.run.project)
     storage.remove_discarded(timezone.now(), most=10)
 
 

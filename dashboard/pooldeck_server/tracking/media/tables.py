@@ -12,12 +12,12 @@ from typing import Any
 from pooldeck.protocol import media
 from pooldeck.protocol.records import load
 from pooldeck_server.core.errors import NotFound, Refused
+from pooldeck_server.core.spreadsheets import as_csv, escape_formula
 from pooldeck_server.tracking.files.models import Artifact
 from pooldeck_server.tracking.media import selectors, table_cache
 from pooldeck_server.tracking.media.models import Item
 from pooldeck_server.tracking.runs.descriptions import number_in
 from pooldeck_server.tracking.search import expression
-from pooldeck_server.tracking.search.export import as_csv, escape_formula
 
 JOINED_TABLES = 10
 CELLS_PER_PAGE = 20_000

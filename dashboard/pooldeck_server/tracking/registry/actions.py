@@ -23,6 +23,7 @@ from pooldeck_server.core.errors import Conflict, Refused
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role
 from pooldeck_server.team.alerts import raising
+from pooldeck_server.team.audit import recording as audit
 from pooldeck_server.tracking.files import actions as artifacts
 from pooldeck_server.tracking.files.models import Artifact
 from pooldeck_server.tracking.registry import selectors
@@ -213,6 +214,7 @@ def move_alias(caller: Caller, entry: Entry, name: str, version: Version | None,
     move = AliasMove.objects.create(entry=entry, alias=name, from_number=before, to_number=after, user=caller.user)
     event = {"project": entry.project.name, "kind": entry.kind, "name": entry.name, "alias": name, "version": after}
     title = f"{entry.name}@{name} {f'is now version {after}' if after else 'was removed'}"
+    audit.record(caller, audit.Kind.ALIAS, f"{title}.", entry.project)
     raising.about_alias(entry.project_id, title, f"/models/{entry.pk}/", event | {"previous": before}, move)
     alias_moved.send(AliasMove, move=move, run_id=run_id or (caller.task.run_id if caller.task else None))
 
@@ -262,6 +264,12 @@ def share(caller: Caller, entry: Entry, names: Collection[str]) -> None:
     if unknown := sorted({name.lower() for name in names}.difference(project.name for project in projects)):
         raise Refused(f"There is no project {unknown[0][:80]!r}.")
     _hold(entry)
+    audit.record(
+        caller,
+        audit.Kind.RIGHTS,
+        f"Shared {entry.name} with {', '.join(map(str, projects)) or 'no project'}.",
+        entry.project,
+    )
     entry.readers.set(project for project in projects if project != entry.project)
 
 
@@ -289,6 +297,7 @@ def delete_version(caller: Caller, version: Version, now: datetime) -> None:
     if alias := version.aliases.values_list("name", flat=True).first():
         raise Conflict(f"The alias {alias} points at {version}. Move or remove it first.")
     blob_ids = [*version.contents.values_list("blob", flat=True), version.code_id or 0]
+    audit.record(caller, audit.Kind.DELETION, f"Deleted the version {version}.", version.entry.project)
     Version.objects.filter(pk=version.pk).delete()
     for some in batched(blob_ids):
         storage.discard_unused(Blob.objects.filter(pk__in=some), now)
@@ -303,4 +312,5 @@ def delete_entry(caller: Caller, entry: Entry, now: datetime) -> None:
     entry.aliases.all().delete()
     for version in selectors.of_entry(entry):
         delete_version(caller, version, now)
+    audit.record(caller, audit.Kind.DELETION, f"Deleted {entry.name} from the registry.", entry.project)
     entry.delete()

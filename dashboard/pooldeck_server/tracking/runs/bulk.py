@@ -15,7 +15,7 @@ from pooldeck_server.core.background import jobs, slices
 from pooldeck_server.core.background.models import BackgroundJob
 from pooldeck_server.core.background.slices import Slice
 from pooldeck_server.core.errors import Conflict, Refused
-from pooldeck_server.team.accounts.caller import Caller, TaskScope
+from pooldeck_server.team.accounts.caller import Caller, TaskScope, TokenLimit
 from pooldeck_server.tracking.retention import deletion, leftovers
 from pooldeck_server.tracking.runs import bulk_progress, bulk_steps, selectors
 from pooldeck_server.tracking.runs.bulk_progress import Progress, Stage
@@ -53,6 +53,7 @@ def start(caller: Caller, action: str, numbers: Sequence[int], tags: Sequence[st
             total=len(numbers),
             is_large=bool(rest),
             task=asdict(caller.task) if caller.task else None,
+            limit=asdict(caller.limit) if caller.limit else None,
         )
         for part in (first, *rest):
             part.job = job
@@ -93,7 +94,7 @@ def stop(caller: Caller, reference: str) -> Progress:
 
 
 def delete_one(caller: Caller, run: Run) -> None:
-    caller.require_person()
+    caller.require_whole_account()
     selectors.require_change(caller, run, "delete")
     if (progress := start(caller, "delete", [run.pk])).refused:
         # Another request may have deleted it just now.
@@ -136,7 +137,8 @@ def _apply_some(job: Slice, part: BulkPart) -> bool:
     # The user is read for each slice, so that an action stops where its user loses the right to it.
     assert job.row.user
     task = job.arguments["task"] and TaskScope(**job.arguments["task"])
-    order = Order(Caller(job.row.user, task), job.arguments["action"], job.arguments["tags"])
+    limit = TokenLimit(**job.arguments["limit"]) if job.arguments.get("limit") else None
+    order = Order(Caller(job.row.user, task, limit), job.arguments["action"], job.arguments["tags"])
     done, refused = len(part.done), len(part.refused)
     locks.hold(Run, part.waiting)
     bulk_steps.advance(order, part, job.now)

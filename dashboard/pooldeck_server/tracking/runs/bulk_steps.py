@@ -9,6 +9,7 @@ from django.db.models import Count
 from pooldeck.protocol import limits
 from pooldeck_server.core import live
 from pooldeck_server.team.accounts.caller import Caller
+from pooldeck_server.team.audit import recording as audit
 from pooldeck_server.tracking.retention import deletion
 from pooldeck_server.tracking.runs import actions, selectors
 from pooldeck_server.tracking.runs.models import BulkPart, Run, Tag
@@ -39,6 +40,10 @@ def advance(order: Order, part: BulkPart, now: datetime) -> None:
     refusals = {number: why for number in numbers if (why := _why_forbidden(order, number, runs.get(number)))}
     if allowed := [run for run in runs.values() if run.pk not in refusals]:
         refusals |= _STEPS[order.action](allowed, order.tags, now)
+    deleted = [run for run in allowed if run.pk not in refusals] if order.action == "delete" else []
+    for project in {run.project.name for run in deleted}:
+        own = ", ".join(str(run.pk) for run in deleted if run.project.name == project)
+        audit.record(order.caller, audit.Kind.DELETION, f"Deleted the runs {own}.", project)
     part.done += [number for number in numbers if number not in refusals]
     part.refused += [{"number": number, "detail": refusals[number]} for number in numbers if number in refusals]
 

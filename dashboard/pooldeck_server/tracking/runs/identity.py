@@ -14,8 +14,7 @@ def identify(authorization: bytes) -> Identity | None:
     scheme, _, token = authorization.decode("latin-1").partition(" ")
     token = token.strip() if scheme.lower() == "bearer" else ""
     if token.startswith(Prefix.USER):
-        user = accounts.use_token(token)
-        return Caller(user) if user else None
+        return accounts.use_token(token)
     if token.startswith(Prefix.TASK):
         return task_tokens.caller_for(token)
     if token.startswith(Prefix.RUNNER):

@@ -1,16 +1,15 @@
 """Streams runs and metric points as CSV."""
 
-import csv
-import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from pooldeck.protocol import limits
 from pooldeck_server.core.database import batched
 from pooldeck_server.core.errors import Refused
+from pooldeck_server.core.spreadsheets import as_csv, escape_formula
 from pooldeck_server.tracking.runs.models import Param, Run
 from pooldeck_server.tracking.search import table
 from pooldeck_server.tracking.search.keys import FIELD, FIELDS, METRICS, PARAMS, Key
@@ -19,24 +18,8 @@ from pooldeck_server.tracking.series import selectors as series
 # Spreadsheets have at most 16,384 columns.
 CSV_COLUMNS = 16_000
 RUNS_AT_ONCE = 500
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 _HEADINGS = {"tag": "tags", "duration": "duration_seconds", "disk": "size_bytes"}
 _HEADINGS |= {name: f"{name}_at" for name in ("created", "started", "ended")}
-
-
-def escape_formula(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula. Numbers are left alone."""
-    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
-
-
-def as_csv(rows: Iterable[Iterable[Any]], rows_at_once: int = 5000) -> Iterator[str]:
-    rows = iter(rows)
-    while some := list(itertools.islice(rows, rows_at_once)):
-        text = io.StringIO()
-        csv.writer(text).writerows(some)
-        yield text.getvalue()
 
 
 def load_in_batches(numbers: Sequence[int]) -> Iterator[list[Run]]:

@@ -7,12 +7,12 @@ from typing import Any
 from django.utils.safestring import SafeString
 
 from pooldeck_server.core.errors import Refused
+from pooldeck_server.core.spreadsheets import as_csv, escape_formula
 from pooldeck_server.tracking.media import panels as media_panels
 from pooldeck_server.tracking.media import selectors as media
 from pooldeck_server.tracking.media import tables
 from pooldeck_server.tracking.runs.descriptions import number_in
 from pooldeck_server.tracking.search import drawing, table
-from pooldeck_server.tracking.search.export import as_csv, escape_formula
 from pooldeck_server.tracking.search.keys import FIELD
 from pooldeck_server.tracking.search.legends import Entry
 from pooldeck_server.tracking.workspace import lines

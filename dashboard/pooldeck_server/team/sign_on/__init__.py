@@ -1,0 +1,1 @@
+"""Signing in without a password: through an OpenID provider, and from a terminal through the browser."""
