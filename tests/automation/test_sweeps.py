@@ -65,7 +65,7 @@ def test_a_trial_that_falls_behind_is_pruned(cluster):
     assert not bad.assignment.stop
     bad.log(loss={1: 2, 2: 0}), turn(cluster)
     assert bad.assignment.stop and not good.assignment.stop and not turn(cluster)
-    bad.stop_ranks()
+    bad.exit(None, reason="cancelled")
     assert len(turn(cluster)) == 1
     good.exit(seconds=3600), turn(cluster)
     sweep = cluster.get("sweeps/1/")
@@ -95,7 +95,7 @@ def test_pause_resume_extend_and_cancel(cluster):
     more = turn(cluster)
     cluster.api.post("/api/v1/runs/1/cancel/"), turn(cluster)
     for run in more:
-        run.stop_ranks()
+        run.exit(None, reason="cancelled")
     turn(cluster)
     assert [run.state for run in more] == ["cancelled"] * 2 and cluster.get("sweeps/1/")["state"] == "cancelled"
 
@@ -104,7 +104,7 @@ def test_the_budget_stops_running_trials(cluster):
     first, second = start(cluster, max_parallel=2, gpu_hours=1, job={"gpus": 2})
     first.log(loss={0: 1}), first.exit(seconds=1800)
     assert not turn(cluster) and second.assignment.stop
-    second.stop_ranks(), turn(cluster)
+    second.exit(None, reason="cancelled"), turn(cluster)
     assert "used its 1 GPU-hours" in cluster.get("sweeps/1/")["reason"]
 
 

@@ -108,7 +108,9 @@ def test_the_benchmark_has_a_case_for_every_module_with_raw_sql():
     # These modules query the database's own state, or a schema that may be older than the models.
     exempt = re.compile(r"^core/|^site/backups/|/migrations/")
     paths = (path for path in server.rglob("*.py") if not exempt.search(path.relative_to(server).as_posix()))
-    users = {str(path) for path in paths if re.search(r"raw_sql\.|[ (]rows\(|\.cursor\(", path.read_text())}
+    users = {
+        str(path) for path in paths if re.search(r"raw_sql\.|import .*\brows\b|connection\.cursor\(", path.read_text())
+    }
     replacements = [replacement for case in CASES for replacement in case.replacements]
     assert users == {module.__file__ for module, _, _ in replacements}
     assert [name for module, name, _ in replacements if not hasattr(module, name)] == []

@@ -1,4 +1,4 @@
-"""Runs the SDK and the client's commands on Windows' own Python, under Wine. `tests/install/fetch_windows` prepares it."""
+"""Runs the SDK and the client on Windows' own Python, under Wine. `tests/install/fetch_windows` prepares it."""
 
 import json
 import os

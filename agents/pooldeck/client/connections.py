@@ -10,7 +10,7 @@ import select
 import ssl
 import time
 import weakref
-from typing import IO, Iterator, NamedTuple
+from typing import IO, Iterator, NamedTuple, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from pooldeck.client import systems, trust
@@ -100,7 +100,7 @@ class ConnectionPool:
         with contextlib.closing(self._connection_with(context)) as connection:
             connection.timeout = CONNECT_SECONDS
             connection.connect()
-            return connection.sock.getpeercert(binary_form=True)
+            return cast("ssl.SSLSocket", connection.sock).getpeercert(binary_form=True) or b""
 
     def _new_connection(self) -> http.client.HTTPConnection:
         return self._connection_with(trust.context_for(self._url))

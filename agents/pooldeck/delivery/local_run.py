@@ -68,7 +68,7 @@ def waiting(known: Mapping[Path, LocalRun] = {}, limit: int | None = None) -> li
                 if folder in known or _ADDRESS in shared_files.list_names(folder):
                     runs.append(known.get(folder) or LocalRun(folder))
                 elif time.time() - int(folder.name.partition("-")[0]) / 1e9 > _EMPTY_SECONDS:
-                    # NFS and Windows keep a file for as long as it is open, so a delivered run's folder may stay behind.
+                    # NFS and Windows keep a file while it is open, so a delivered run's folder may stay behind.
                     (shutil.rmtree if systems.IS_WINDOWS else Path.rmdir)(folder)
     return runs
 

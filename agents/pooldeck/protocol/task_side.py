@@ -8,6 +8,7 @@ _LEFT_OUT = (
     "pooldeck/node/entries.py",
     "pooldeck/cli/",
     "pooldeck/environments/",
+    "pooldeck/importing/",
     "pooldeck/browser.py",
     "pooldeck/cron.py",
     "pooldeck/lifetime.py",

@@ -51,7 +51,8 @@ class SenderThread:
         while not (self.is_done or (self.awaits_status and self._has_sent.is_set())):
             if time.monotonic() > self._deadline:
                 notify(
-                    f"The server is slow to answer. The run is saved in {self.run.folder.parent}; `pooldeck sync` delivers it."
+                    f"The server is slow to answer. The run is saved in {self.run.folder.parent}; "
+                    "`pooldeck sync` delivers it."
                 )
                 return
             time.sleep(0.02)

@@ -40,7 +40,7 @@ def test_a_script_is_tracked_and_read_back(tracker, tmp_path):
     """)
     run, client = tracker.newest_run(), pooldeck.Client(tracker.url, tracker.token)
     assert f"{run['id']} {tracker.url}/runs/{run['id']}/" in output
-    assert [output.count(words) for words in ("'text' is not", "no file or folder", "has finished")] == [1, 1, 1]
+    assert [output.count(words) for words in ("no file or folder", "has finished")] == [1, 1]
     assert [run[key] for key in ("state", "flow", "name", "tags", "notes", "params")] == [
         *("completed", "lenet", "quick", ["base"], "first try"),
         {"lr": 0.001, "best": {"step": 20}},

@@ -17,7 +17,8 @@ from PIL import Image
 
 from pooldeck.errors import PooldeckError
 from pooldeck.protocol.masking import Masker
-from pooldeck.sdk import images, notices, secrets, values
+from pooldeck.sdk import notices, secrets, values
+from pooldeck.sdk.media import images
 
 
 @pytest.fixture(autouse=True)

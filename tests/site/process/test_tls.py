@@ -13,7 +13,8 @@ from tests.support.site import POOLDECK
 def test_beyond_loopback_the_server_makes_one_certificate_unless_it_is_told_not_to(tmp_path, monkeypatch):
     monkeypatch.setenv("POOLDECK_HOME", str(tmp_path)), (tmp_path / "server").mkdir()
     assert tls.files_for("127.0.0.1") is None
-    assert tls.describe(*(files := tls.files_for("0.0.0.0"))) == tls.describe(*tls.files_for("::"))
+    files = tls.files_for("0.0.0.0")
+    assert tls.describe(*files) == tls.describe(*tls.files_for("::"))
     assert not files[1].stat().st_mode & 0o77 and not tls.describe(*files)[1]
     monkeypatch.setenv("SSL_CERT_FILE", str(files[0]))
     assert tls.describe(*files)[1]

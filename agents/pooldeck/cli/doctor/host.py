@@ -1,7 +1,6 @@
 """Checks the container engine and the disk."""
 
 import os
-import resource
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -48,6 +47,8 @@ def _succeeds(*command: str, saying: str = "") -> bool:
 def locked_memory() -> Iterator[Result]:
     """Yield a result on a node with InfiniBand or RoCE, for which NCCL must lock memory."""
     if any(INFINIBAND.glob("*")):
+        import resource  # Windows has none.
+
         most_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         if most_bytes == resource.RLIM_INFINITY or os.geteuid() == 0:
             yield Result("InfiniBand", OK, "Tasks may lock the memory that NCCL needs.")

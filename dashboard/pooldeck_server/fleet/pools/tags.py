@@ -15,7 +15,8 @@ register = template.Library()
 @register.simple_tag(takes_context=True)
 def sdk_install_command(context: Any) -> str:
     address = f"{server_address(context['request'])}/api/v1/install/{SDK_FILE_NAME}"
-    return f'curl {pinning.curl_options()}-fOH "Authorization: Bearer $POOLDECK_TOKEN" {address} && pip install {SDK_FILE_NAME}'
+    download = f'curl {pinning.curl_options()}-fOH "Authorization: Bearer $POOLDECK_TOKEN" {address}'
+    return f"{download} && pip install {SDK_FILE_NAME}"
 
 
 @register.inclusion_tag("fleet/pools/of_project.html", takes_context=True)

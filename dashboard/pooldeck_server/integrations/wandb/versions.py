@@ -22,7 +22,7 @@ from pooldeck_server.integrations.trackers.requests import field, parse
 from pooldeck_server.integrations.wandb import calls, signed_urls
 from pooldeck_server.integrations.wandb.calls import Call, Json
 from pooldeck_server.team.accounts.caller import Caller
-from pooldeck_server.team.accounts.models import Project
+from pooldeck_server.team.accounts.models import Project, Role
 from pooldeck_server.team.secrets import selectors as secrets
 from pooldeck_server.tracking.registry import actions, selectors
 from pooldeck_server.tracking.registry.models import Entry, Version
@@ -301,6 +301,7 @@ def add_aliases(call: Call) -> Json:
 
 def delete_aliases(call: Call) -> Json:
     version = _with_id(call, "artifactID")
+    call.caller.require_role(version.entry.project, Role.MEMBER)
     names = [_plain_alias(field(one, "alias", str)) for one in call.get("aliases", list)[: registry.ALIASES]]
     for alias in version.aliases.filter(name__in=names):
         actions.move_alias(call.caller, version.entry, alias.name, None)

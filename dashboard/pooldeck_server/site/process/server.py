@@ -133,9 +133,8 @@ def _running_at(address: str) -> str:
 def _banner(address: str, link: str, username: str, sign_in: config.SignIn) -> str:
     lines = [_running_at(address), *([f"Sign in as {username} (works once): {link}"] if link else [])]
     if settings.PINNED_CERTIFICATE:
-        lines.append(
-            f"Browsers warn about its certificate, whose SHA-256 fingerprint is {trust.fingerprint(settings.PINNED_CERTIFICATE)}"
-        )
+        fingerprint = trust.fingerprint(settings.PINNED_CERTIFICATE)
+        lines.append(f"Browsers warn about its certificate, whose SHA-256 fingerprint is {fingerprint}")
     if (current := config.current_sign_in()).url != sign_in.url:
         lines.append(f"Commands here still go to {current.url}; `pooldeck login {sign_in.url}` changes that.")
     if local_run.any_left_behind():

@@ -13,6 +13,7 @@ import psutil
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from pooldeck.client import config
 from pooldeck.errors import PooldeckError
@@ -33,7 +34,8 @@ def files_for(host: str) -> tuple[Path, Path] | None:
         return None
     if configuration.public_url("POOLDECK_PUBLIC_URL").startswith("http:"):
         raise PooldeckError(
-            "POOLDECK_PUBLIC_URL starts with http://, but the server would speak TLS. Use https://, or add --plain-http."
+            "POOLDECK_PUBLIC_URL starts with http://, but the server would speak TLS. "
+            "Use https://, or add --plain-http."
         )
     own = config.home() / "server" / "tls.pem"
     if not given and not own.exists():
@@ -59,7 +61,7 @@ def _make(path: Path) -> None:
         .add_extension(x509.SubjectAlternativeName(alternatives), critical=False)
         # Whoever trusts it must not thereby trust its key for other sites.
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         .sign(key, hashes.SHA256())
     )
     secret = key.private_bytes(

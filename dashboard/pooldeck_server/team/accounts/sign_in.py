@@ -41,7 +41,7 @@ class SignInView(LoginView):
         return super().post(request, *arguments, **options)
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
-        if form.get_user().is_service:  # type: ignore[attr-defined]
+        if form.get_user().is_service:
             raise Forbidden("A service account cannot sign in. Use its token.")
         throttling.clear_attempts(form.cleaned_data["username"], self.request.META.get("REMOTE_ADDR", ""))
         return super().form_valid(form)

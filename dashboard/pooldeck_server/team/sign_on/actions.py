@@ -87,10 +87,13 @@ def _new_user(claims: Mapping[str, Any], address: str) -> User:
 
 def _give_roles(provider: Provider, identity: Identity, groups: Collection[str]) -> None:
     """Roles that an admin has given by hand stay as they are."""
-    user, wanted = identity.user, {}  # type: ignore[var-annotated]
+    user = identity.user
+    wanted: dict[str, str] = {}
     for roles in (provider.groups.get(group, {}) for group in groups):
-        for name, role in roles.items():
-            wanted[name.lower()] = max(role.lower(), wanted.get(name.lower(), Role.VIEWER.value), key=Role.values.index)
+        for name, given in roles.items():
+            wanted[name.lower()] = max(
+                given.lower(), wanted.get(name.lower(), Role.VIEWER.value), key=list(map(str, Role)).index
+            )
     present = {one.project.name: one for one in user.memberships.select_related("project")}
     for name in sorted(wanted.keys() | present.keys()):
         had, role = present.get(name), wanted.get(name)

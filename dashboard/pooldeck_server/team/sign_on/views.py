@@ -31,7 +31,7 @@ def _client(name: str) -> Any:
     provider = or_not_found(settings.SIGN_ON.providers.get(name), "There is no such provider.")
     options = {"scope": provider.scopes, "code_challenge_method": "S256", "default_timeout": TIMEOUT_SECONDS}
     discovery = f"{provider.issuer.rstrip('/')}/.well-known/openid-configuration"
-    secrets = {"client_id": provider.client_id, "client_secret": provider.client_secret or None}
+    secrets: dict[str, Any] = {"client_id": provider.client_id, "client_secret": provider.client_secret or None}
     return OAuth().register(name, server_metadata_url=discovery, client_kwargs=options, **secrets)
 
 

@@ -10,9 +10,10 @@ from rest_framework.response import Response
 
 from pooldeck_server.core.api.base import RUN_ID
 from pooldeck_server.core.api.streaming import text_download
+from pooldeck_server.core.spreadsheets import as_csv, escape_formula
 from pooldeck_server.team.accounts.caller import caller_of
 from pooldeck_server.tracking.runs.selectors import bare_run
-from pooldeck_server.tracking.search import comparison, export
+from pooldeck_server.tracking.search import comparison
 from pooldeck_server.tracking.series import buckets, every_point, selectors, serializers
 from pooldeck_server.tracking.series.models import Stream
 
@@ -64,6 +65,6 @@ def points(request: Request, id: str) -> StreamingHttpResponse:
     number, streams, query = chosen_streams(request, id, serializers.PointChoice)
     rows = every_point.read(streams, query.get("name") or None, _is_of_attempt(request))
     if not query["exact"]:
-        rows = ((export.escape_formula(row[0]), *row[1:4], export.escape_formula(row[4]), row[5]) for row in rows)
-    pieces = export.as_csv(itertools.chain([every_point.HEADINGS], rows))
+        rows = ((escape_formula(row[0]), *row[1:4], escape_formula(row[4]), row[5]) for row in rows)
+    pieces = as_csv(itertools.chain([every_point.HEADINGS], rows))
     return text_download(pieces, "text/csv", f"run-{number}-points.csv")
