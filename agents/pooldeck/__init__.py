@@ -2,7 +2,7 @@
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Client", "PooldeckError", "Run", "finish", "init", "log"]
 __all__ += ["Audio", "Histogram", "Html", "Image", "Table", "Text", "Video"]
 

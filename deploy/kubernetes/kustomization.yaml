@@ -3,4 +3,4 @@ kind: Kustomization
 resources: [rbac.yaml, web.yaml, ingest.yaml, worker.yaml]
 images:
   # Where you have pushed the image of the Dockerfile.
-  - {name: pooldeck, newName: registry.example.com/pooldeck, newTag: 0.1.0}
+  - {name: pooldeck, newName: registry.example.com/pooldeck, newTag: 0.2.0}

@@ -23,7 +23,7 @@ def windows(lab, tmp_path):
         env |= {"PYTHONPATH": f"Z:{ROOT}/agents", "WINEPREFIX": str(FOLDER / "wine"), "WINEDEBUG": "-all"}
         command = ["wine", FOLDER / "python.exe", *map(str, arguments or ["train.py"])]
         done = subprocess.run(
-            command, env=env, cwd=tmp_path / "work", input="", capture_output=True, text=True, timeout=120
+            command, env=env, cwd=tmp_path / "work", input="", capture_output=True, encoding="cp1252", timeout=120
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done.stdout + done.stderr

@@ -50,9 +50,9 @@ def copy(source: int, destination: int) -> bytes | None:
     return data
 
 
-def wait(descriptors: list[int], seconds: float | None, event: int = select.POLLIN) -> bool:
+def wait(descriptors: list[int], seconds: float | None, event: int = 0) -> bool:
     """Return whether the event occurred. select() would fail in a process with over a thousand open files."""
-    poll = select.poll()
+    poll, event = select.poll(), event or select.POLLIN
     for descriptor in descriptors:
         poll.register(descriptor, event)
     return any(events & event for _, events in poll.poll(None if seconds is None else 1000 * seconds))

@@ -14,6 +14,7 @@ from pooldeck.protocol.records import Malformed, load, parse_object
 FORMAT = 1
 MANIFEST = "backup.json"
 SECRET_KEY = "secret-key"
+CERTIFICATE = "tls.pem"
 SQLITE = "pooldeck.sqlite3"
 TABLES = "tables/"
 FILES = "blobs/"

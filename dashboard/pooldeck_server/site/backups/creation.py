@@ -129,6 +129,9 @@ def _fill(archive: zipfile.ZipFile, scratch: Path, now: datetime, with_files: bo
         archive.write(scratch / members.SQLITE, members.SQLITE)
     if not settings.IS_SECRET_KEY_GIVEN:
         archive.writestr(members.SECRET_KEY, settings.SECRET_KEY)
+    # Nodes have pinned it, and would not trust a restored server with a new one.
+    if (certificate := settings.STATE_DIR / members.CERTIFICATE).exists():
+        archive.write(certificate, members.CERTIFICATE)
     made = (members.FORMAT, __version__, now.isoformat(timespec="seconds"), connection.vendor)
     manifest = members.Manifest(*made, snapshot.migrations, key_digest(), *layout)
     archive.writestr(members.MANIFEST, json.dumps(dataclasses.asdict(manifest), indent=1))

@@ -85,7 +85,8 @@ def _require_empty_target(may_replace: bool) -> None:
 
 def _state_members(archive: zipfile.ZipFile) -> list[str]:
     """List the members to put in the state folder. The database is last, so that it appears only after the rest."""
-    return [members.SECRET_KEY] * (members.SECRET_KEY in archive.namelist()) + [members.SQLITE] * (not is_postgres())
+    keys = [name for name in (members.SECRET_KEY, members.CERTIFICATE) if name in archive.namelist()]
+    return keys + [members.SQLITE] * (not is_postgres())
 
 
 def _unpack_files(archive: zipfile.ZipFile) -> int:
