@@ -34,21 +34,21 @@ def test_scalars_of_any_library_and_nested_dicts_become_floats():
         "torch": {"grad": torch.ones((), requires_grad=True) * 4, "bf16": torch.tensor([5.0], dtype=torch.bfloat16)},
         7: 6.0,
     }
-    assert list(values.metrics_of(given).values()) == [1, 1, 1.5, -math.inf, 0.25, 2, 3, 4, 5, 6]
-    assert list(values.metrics_of(given))[::4] == ["python/int", "numpy/f32", "torch/bf16"]
+    assert list(values.metrics_of(given, {}).values()) == [1, 1, 1.5, -math.inf, 0.25, 2, 3, 4, 5, 6]
+    assert list(values.metrics_of(given, {}))[::4] == ["python/int", "numpy/f32", "torch/bf16"]
 
 
-@pytest.mark.parametrize("bad", ["0.5", None, [1.0], np.ones(3), torch.ones(2), 1j, 10**400, object()], ids=type)
+@pytest.mark.parametrize("bad", [b"0.5", None, [1.0], np.ones(3), torch.ones(2), 1j, 10**400, object()], ids=type)
 def test_what_is_no_number_gets_one_warning_and_the_rest_is_kept(bad, capsys):
-    assert [values.metrics_of({"bad": bad, "good": 1.0}) for _ in range(3)] == [{"good": 1.0}] * 3
+    assert [values.metrics_of({"bad": bad, "good": 1.0}, {}) for _ in range(3)] == [{"good": 1.0}] * 3
     assert capsys.readouterr().err.count("'bad' is not a single number") == 1
 
 
 def test_names_and_nesting_past_their_limits_are_left_out(capsys):
     loop = {"kept": 1.0}
     loop["again"] = loop
-    assert len(values.metrics_of(loop)) == 20
-    assert values.metrics_of({"x" * 251: 1.0, "": 1.0, "nul\0": 1.0}) == {"nul\ufffd": 1.0}
+    assert len(values.metrics_of(loop, {})) == 20
+    assert values.metrics_of({"x" * 251: 1.0, "": 1.0, "nul\0": 1.0}, {}) == {"nul\ufffd": 1.0}
     assert capsys.readouterr().err.count("\n") == 3
 
 

@@ -55,3 +55,7 @@ def test_a_login_a_node_and_its_task_pin_the_certificate(tls_site):
     script = "import pooldeck; pooldeck.init().log_file('w'); print(len(pooldeck.Client().runs()))"
     done = site.cli("submit", "--wait", "--", "python", "-c", script, cwd=work, **laptop)
     assert not done.returncode and site.get("runs/1/artifacts/")["count"] == 1, done
+
+    site.cli("backup", backup := site.folder / "backup.zip").check_returncode()
+    site.cli("restore", backup, POOLDECK_HOME=site.folder / "restored").check_returncode()
+    assert (site.folder / "restored/server/tls.pem").read_text() == (site.home / "server/tls.pem").read_text()

@@ -24,5 +24,5 @@ def test_other_trackers_and_metaflow_trust_the_server_in_a_task(tls_site):
         site.wait_for(run := site.submit(script, variables=variables), "completed")
         assert site.values(run, "x") == [(0, 1)]
     (work := site.folder / "work").mkdir()
-    site.run_script(FLOW, "run", "--with", "pooldeck", cwd=work, USER="ada")
+    site.run_script(FLOW, "run", "--with", "pool", cwd=work, USER="ada")
     assert site.newest_run()["state"] == "completed"

@@ -7,6 +7,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import peers
 from tests.support.services import free_port
 from tests.support.site import POOLDECK
 
@@ -22,9 +23,11 @@ groups = {{ ml = {{ vision = "member" }} }}
 
 
 def start_provider(site, *options):
-    port = free_port()
+    # The provider needs an older Authlib than the server's.
+    port, folder = free_port(), peers.installed(("oidc-provider-mock==0.3.4", "authlib==1.6.5"))
     site.wait_for_output(
-        site.spawn([sys.executable, "-m", "oidc_provider_mock", "--port", port, *options]), "running on"
+        site.spawn([sys.executable, "-m", "oidc_provider_mock", "--port", port, *options], PYTHONPATH=folder),
+        "running on",
     )
     return f"http://127.0.0.1:{port}"
 

@@ -12,9 +12,9 @@ _RERUNS_FOLLOWED = 20
 
 def entries(caller: Caller) -> QuerySet[Entry]:
     shared = Entry.readers.through.objects.filter(caller.sees("project_id")).values("entry")
-    visible = (
-        Entry.objects.all() if caller.is_admin else Entry.objects.filter(caller.sees("project_id") | Q(pk__in=shared))
-    )
+    # An empty filter stands for every project, but `|` would drop it.
+    own = caller.sees("project_id")
+    visible = Entry.objects.filter(own | Q(pk__in=shared)) if own else Entry.objects.all()
     return visible.select_related("project").order_by("-changed_at", "-pk")
 
 
