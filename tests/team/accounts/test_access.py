@@ -11,8 +11,8 @@ from tests.support.cluster import api_of, api_with, browser_of
 from tests.support.routes import every_route
 
 OPEN_TO_ALL = {"healthz", "favicon.ico", "sign-in/", "sign-in/link/", "api/v1/logins/"}
-# The address itself is the credential here, and a wrong one is refused.
-WITH_A_SECRET = ("shared/", "sign-in/with/", "wandb/-/")
+# A secret in the address or the body is the credential here, and a wrong one is refused.
+WITH_A_SECRET = ("shared/", "sign-in/with/", "wandb/-/", "api/v1/logins/token/")
 SAMPLE_VALUES = {"sha256": "0" * 64, "uuid": "00000000-0000-4000-8000-000000000000", "app_label": "runs"}
 
 
@@ -37,7 +37,7 @@ def test_no_route_answers_without_a_user_or_token(run):
     for path in paths:
         for response in (Client().get(f"/{path}"), Client().post(f"/{path}")):
             turned_away = response.status_code == 302 and re.match("/sign-in/|/admin/login/", response.url)
-            refusals = (403, 404, 405) if path.startswith(WITH_A_SECRET) else (401,)
+            refusals = (400, 403, 404, 405) if path.startswith(WITH_A_SECRET) else (401,)
             assert turned_away or response.status_code in refusals, (path, response.status_code)
 
 

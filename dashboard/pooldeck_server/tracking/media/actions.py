@@ -5,7 +5,7 @@ import orjson
 from django.db.models import Count, Sum
 
 from pooldeck.protocol import limits, media
-from pooldeck_server.core import live, raw_sql
+from pooldeck_server.core import live
 from pooldeck_server.core.database import filter_in
 from pooldeck_server.tracking.media.models import Item, MediaSeries
 from pooldeck_server.tracking.runs.models import Attempt
@@ -28,7 +28,7 @@ def append(stream: Stream, attempt: Attempt, given: list[dict[str, Any]]) -> Non
         series.count, series.last_step = series.count + 1, max(series.last_step, record.step)
         logged_at = attempt.origin + timedelta(milliseconds=record.time_ms)
         items.append(Item(series=series, step=record.step, logged_at=logged_at, content=orjson.dumps(record.content)))
-    raw_sql.save([one for one in known.values() if one.pk], "count", "last_step")
+    MediaSeries.objects.bulk_update([one for one in known.values() if one.pk], ["count", "last_step"])
     MediaSeries.objects.bulk_create(new)
     Item.objects.bulk_create(items)
     stream.stored_bytes += sum(len(item.content) for item in items)

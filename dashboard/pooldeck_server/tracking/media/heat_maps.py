@@ -9,7 +9,6 @@ import numpy as np
 import orjson
 
 from pooldeck.protocol import media, png
-from pooldeck_server.core import raw_sql
 from pooldeck_server.tracking.media import selectors
 from pooldeck_server.tracking.series.samples import Floats, Integers
 
@@ -34,10 +33,9 @@ def read(run_id: int, name: str, most: int) -> Histograms:
     items = selectors.items(run_id, name, media.HISTOGRAM)
     if (total := items.count()) > most:
         keys = np.array(items.values_list("pk", flat=True))[np.linspace(0, total - 1, most).astype(int)]
-        query = "SELECT step, content FROM media_item WHERE id IN ({})"
-        rows = sorted(raw_sql.rows_among(query, among=keys.tolist()), key=lambda row: row[0])
-    else:
-        rows = list(items.values_list("step", "content"))
+        # Without the series' own filter, the database looks up only these rows.
+        items = items.model.objects.filter(pk__in=keys.tolist()).order_by("step", "pk")
+    rows = list(items.values_list("step", "content"))
     contents = orjson.loads(b"[%s]" % b",".join(row[1] for row in rows))
     return Histograms(np.array([row[0] for row in rows], np.int64), contents, total)
 
