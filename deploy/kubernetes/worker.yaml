@@ -28,7 +28,7 @@ spec:
       containers:
         - name: server
           image: pooldeck
-          env: [{name: POOLDECK_ROLES, value: worker}]
+          env: [{name: POOLDECK_ROLES, value: worker}, {name: POOLDECK_PLAIN_HTTP, value: "1"}]
           envFrom: [{secretRef: {name: pooldeck}}]
           ports: [{name: http, containerPort: 8600}]
           resources:

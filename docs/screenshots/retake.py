@@ -18,6 +18,29 @@ from tests.support import chromium, manual
 from tests.support.site import Site, wait_until
 
 WIDTH = 1100
+FIT = """
+import argparse, json, random, pooldeck
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float), parser.add_argument("--momentum", type=float)
+options, weight, speed = parser.parse_args(), 0.0, 0.0
+with pooldeck.init() as run:
+    for step in range(60):
+        x = random.gauss(0, 1)
+        speed = options.momentum * speed - options.lr * 2 * x * (weight * x - 3 * x)
+        weight += speed
+        run.log({"loss": (weight - 3) ** 2})
+    with open("model.json", "w") as file:
+        json.dump(weight, file)
+    run.log_model("model.json", "line")
+"""
+SWEEP = """
+program: fit.py
+method: random
+run_cap: 12
+metric: {name: loss}
+parameters: {lr: {min: 0.001, max: 0.03}, momentum: {min: 0.0, max: 0.6}}
+"""
 
 
 @contextmanager
@@ -75,9 +98,26 @@ def take_tutorial(site: Site, page: Page) -> None:
     save(site, page, "compare", 600)
 
 
+def take_sweep(site: Site, page: Page) -> None:
+    (work := site.folder / "fit").mkdir()
+    (work / "fit.py").write_text(FIT)
+    (work / "sweep.yaml").write_text(SWEEP)
+    site.cli("sweep", "sweep.yaml", "--parallel", 2, cwd=work).check_returncode()
+    site.wait_for(1, "completed", 120)
+    wait_until(lambda: site.get("sweeps/1/")["importances"])
+    for name, path, height in (
+        ("sweep", "/runs/1/", 1020),
+        ("models", "/models/1/", 600),
+        ("overview", "/", 600),
+        ("compute", "/compute/pools/local/", 500),
+    ):
+        page.goto(path)
+        save(site, page, name, height)
+
+
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         launched = chromium.launch(playwright)
-        for take in (take_tutorial, take_benchmark):
+        for take in (take_tutorial, take_benchmark, take_sweep):
             with new_server(launched) as (running, signed_in):
                 take(running, signed_in)
