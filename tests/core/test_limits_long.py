@@ -45,6 +45,11 @@ REQUESTS = {
             *({"gpus": 1, "gpu_type": "x" * 101}, {"output_path": "/" + "x" * 1000}),
         )
     ],
+    "A job's variables": [
+        ("POST", "jobs/", JOB | {"variables": given})
+        for given in ({f"V{n}": "" for n in range(201)}, {"V": "x" * 100_001})
+    ],
+    "Jobs in an array": [("POST", "jobs/", JOB | {"after": ["1"] * 10_001})],
     "Name of an image": [("POST", "jobs/", JOB | {"image": "x" * 501})],
     "Benchmark": [("POST", "benchmarks/", {"pool": "lab"} | one) for one in ({"dim": 65_537}, {"seconds": 86_401})],
     "A pool's settings": [("PATCH", "pools/lab/", {"grace_seconds": 3601})],
@@ -89,6 +94,8 @@ WITH_OWN_TESTS = ("Jobs waiting", "GPUs on a node", "Recipients", "Topics", "Wro
 # checks. tests/tracking/files/test_files.py tests PostgreSQL's limit, and tests/tracking/storage/test_parts.py that of
 # uploads. tests/engines/test_xshards.py and tests/compute/engines/test_login_agents.py test the last two.
 ELSEWHERE = ("An Estimator's", "On PostgreSQL", "Unfinished uploads", "XShards", "Slurm pools")
+# These limits hold on a node or on the user's machine, and not in the server.
+ELSEWHERE += ("A project's own lock", "Connections through one", "A stack dump")
 FILL_THE_QUEUE = """
     import copy, uuid, django
     django.setup()

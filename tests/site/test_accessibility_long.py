@@ -32,6 +32,8 @@ NOT_OURS = (
     "/media/",
     "/runs/panel/",
     "/shared/",
+    "{shared",
+    "/runs/{notebook}/",
     "/runs/reports/{report}/export/",
     "/runs/reports/{report}/file/",
     # tests/compute/entry/test_entering_long.py checks this with a real dump.

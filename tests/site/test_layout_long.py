@@ -59,4 +59,5 @@ def test_the_theme_follows_the_system_until_it_is_switched(lab, visit):
 
 
 def test_the_openapi_page_lists_the_routes(lab, visit):
-    expect(visit(lab, "/api/v1/docs/").locator('[data-path="/api/v1/runs/{id}/series/"]')).to_be_visible()
+    # The page draws only the routes that are in view.
+    expect(visit(lab, "/api/v1/docs/").locator('[data-path="/api/v1/alerts/"]')).to_be_visible()

@@ -94,7 +94,7 @@ def test_runs_are_compared_by_curves_table_scatter_and_images(sweep, visit):
     expect(loss.locator(".tip p")).to_have_text(["#2lr=0.012", "#1lr=0.11"])
     page.locator("[data-run='1']").click()
     point_at(page, loss, 0.2)
-    expect(loss.locator(".tip p")).to_have_text(["#2sweep2"])
+    expect(loss.locator(".tip p")).to_have_text(["#2lr=0.012"])
 
     page.get_by_role("link", name="Differences").click()
     expect(page.locator("tr").filter(has=page.get_by_title("lr", exact=True)).locator("td")).to_have_text(
