@@ -65,6 +65,12 @@ def _fill(home):
 
     migrate()
     sample = SampleData(Cluster())
+    # Otherwise they would add runs to the store whenever a later version opens it.
+    for path in (f"sweeps/{sample.sweep}", f"schedules/{sample.schedule}"):
+        assert sample.cluster.api.post(f"/api/v1/{path}/pause/").status_code == 200
+    # A W&B run that stays open would be lost after some minutes.
+    sample.wandb.stream(exitcode=0)
+    sample.cluster.work()
     ended, running, day = (sample.script.number, sample.failed.number), sample.running.number, sample.cluster.now.date()
     paths = ["runs/", "flows/", "users/", "projects/", "projects/default/members/", "projects/default/secrets/"]
     paths += ["pools/", "gpus/1/measurements/", "gpus/8/", "alerts/", "alert-recipients/", "names/", "jobs/"]
@@ -79,6 +85,8 @@ def _fill(home):
     paths += [f"runs/{run}/{part}" for run in (*ended, running) for part in ("logs/", "points/?exact=true")]
     paths += [f"runs/{run}/series/?kind=reading&name=gpu/0/power_watts&buckets=20" for run in (ended[1], running)]
     paths += [f"runs/{ended[1]}/code/", "artifacts/1/content/", "artifacts/2/content/"]
+    paths += [f"sweeps/{sample.sweep}/", "schedules/", "registry/entries/", "registry/versions/1/lineage/"]
+    paths += [f"runs/{ended[0]}/media/"]
     step = f"{sample.flow.path}/{sample.step_task}"
     of_metaflow = [sample.flow.path, f"{step}/metadata", f"{step}/artifacts", f"files/{sample.stored_path}"]
     paths = [*map("/api/v1/{}".format, paths), *map("/metaflow/default/{}".format, of_metaflow)]
