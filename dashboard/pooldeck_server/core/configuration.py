@@ -18,7 +18,7 @@ POSTGRES_CONNECTIONS = 30
 # A URL prefix may not start with one of these, or we could not tell whether a proxy had already stripped it.
 _RESERVED_PREFIXES = (
     *("admin", "api", "cards", "compute", "environments", "files", "flows", "healthz", "metaflow", "metrics"),
-    *("runs", "settings", "sign-in", "sign-out", "static", "ws", "mlflow", "models", "wandb"),
+    *("runs", "settings", "sign-in", "sign-out", "static", "ws", "mlflow", "models", "shared", "wandb"),
 )
 
 
