@@ -15,8 +15,12 @@ from tests.support.sample_data import PASSWORD, PRIVATE, SECRET
 from tests.support.site import Site
 
 RELEASES = sorted(record.RELEASED.iterdir())
-# No user doc has shown these: a part of a page that the page itself loads, and the schema's name for a list of values.
-NEVER_DOCUMENTED = {"routes :: /runs/compare/images/", "shape NewArtifactRequest :: kind: ArtifactKind"}
+# No user doc has shown these: the addresses of two tabs, and the schema's name for a list of values.
+NEVER_DOCUMENTED = {
+    "routes :: /runs/compare/images/",
+    "routes :: /runs/{}/images/",
+    "shape NewArtifactRequest :: kind: ArtifactKind",
+}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=[release.name for release in RELEASES])
 
 

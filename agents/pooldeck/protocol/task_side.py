@@ -9,7 +9,6 @@ _LEFT_OUT = (
     "pooldeck/cli/",
     "pooldeck/environments/",
     "pooldeck/importing/",
-    "pooldeck/browser.py",
     "pooldeck/cron.py",
     "pooldeck/lifetime.py",
 )

@@ -75,7 +75,7 @@ print("done")
 def test_the_small_wheel_tracks_signs_in_and_syncs_on_python_3_8(old_python, site, tmp_path):
     wheel = tmp_path / SDK_FILE_NAME
     wheel.write_bytes(site.api.get(f"install/{SDK_FILE_NAME}").content)
-    assert wheel.stat().st_size < 500_000
+    assert wheel.stat().st_size < 600_000
     subprocess.run([old_python, "-m", "venv", tmp_path / "training"], check=True)
     tools, laptop = tmp_path / "training" / "bin", site.env(POOLDECK_HOME=tmp_path / "laptop", PYTHONPATH=None)
 

@@ -13,6 +13,7 @@ def test_training_environments_get_only_task_side_code():
     assert {name for name in left_out if str(Path(name).parent) not in left_out} == {
         "cli",
         "environments",
+        "importing",
         "node/agent",
         "node/slurm",
     }

@@ -37,7 +37,7 @@ def test_no_route_answers_without_a_user_or_token(run):
     for path in paths:
         for response in (Client().get(f"/{path}"), Client().post(f"/{path}")):
             turned_away = response.status_code == 302 and re.match("/sign-in/|/admin/login/", response.url)
-            refusals = (400, 403, 404, 405) if path.startswith(WITH_A_SECRET) else (401,)
+            refusals = (403, 404, 405, 415) if path.startswith(WITH_A_SECRET) else (401,)
             assert turned_away or response.status_code in refusals, (path, response.status_code)
 
 
