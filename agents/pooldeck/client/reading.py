@@ -147,7 +147,7 @@ class Reader:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch, Path(scratch, "draft").open("wb") as draft:
             self._api.download(f"artifacts/{found[0]['id']}/content/", draft)
-            draft.flush()
+            draft.close()
             if sha256_of(Path(draft.name)) != found[0]["sha256"]:
                 raise PooldeckError(f"{name!r} does not match its hash. Try again, or tell the server's admin.")
             Path(draft.name).replace(target)

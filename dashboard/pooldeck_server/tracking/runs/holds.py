@@ -62,12 +62,11 @@ def review(job: Slice) -> None:
         if broken:
             count = _cancel(hold, f"It was to start after run {broken}, which {words[states.get(broken)]}.", job.now)  # type: ignore[index]
         else:
-            count = 0 if hold.after else _release(hold)
-            count = (
-                count
-                if count == JOBS_PER_SLICE
-                else _explain(hold, _reason(hold, hold.after) if _held(hold).exists() else "")
-            )
+            if not hold.after and _release(hold):
+                # A slice locks runs only once, so the next one explains the rest.
+                job.again()
+                return
+            count = _explain(hold, _reason(hold, hold.after) if _held(hold).exists() else "")
         if count == JOBS_PER_SLICE:
             job.again()
 
@@ -100,10 +99,7 @@ def _release(hold: Hold) -> int:
 
 
 def _explain(hold: Hold, reason: str) -> int:
-    """Update the jobs' reason, which the scheduler then shows. A job that is locked is being changed anyway."""
-    outdated = _held(hold).exclude(delay_reason=reason).select_for_update(skip_locked=True, no_key=True)
-    count = Job.objects.filter(pk__in=list(outdated.values_list("pk", flat=True)[:JOBS_PER_SLICE])).update(
-        delay_reason=reason
-    )
+    """Update the jobs' reason, which the scheduler then shows."""
+    count = _take(_held(hold).exclude(delay_reason=reason))[0].update(delay_reason=reason)
     live.changed(*([live.JOBS] if count else []))
     return count
