@@ -1,8 +1,11 @@
 """Gives MLflow's own client the same work on both servers, and measures the import of TensorBoard files."""
 
+import contextlib
+import http.server
 import json
 import os
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 
@@ -46,11 +49,32 @@ print(json.dumps(figures | {"step": median_seconds(log(1), 300), "batch": median
 
 
 def _client_seconds(tracker: Tracker, python: str, experiment: str, **variables: str) -> dict[str, float]:
-    tracker.load_runs(RUNS)
     wait_for_quiet()
     environment = tracker.site.env(MLFLOW_DISABLE_TELEMETRY="true", **variables)
     done = subprocess.run([python, "-c", _CLIENT, experiment], env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def _replaying(tracker: Pooldeck) -> Iterator[str]:
+    """Serve each route's first answer again and again. No server could make the client faster than this does."""
+    answers: dict[str, bytes] = {}
+
+    class Replay(http.server.BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def do_POST(self) -> None:
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path not in answers:
+                answers[self.path] = tracker.site.api.post(tracker.site.url + self.path, content=body).content
+            self.wfile.write(
+                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(answers[self.path]), answers[self.path])
+            )
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Replay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 def _import(tracker: Pooldeck, count: int) -> tuple[float, int]:
@@ -71,22 +95,28 @@ def _import(tracker: Pooldeck, count: int) -> tuple[float, int]:
 
 def measure() -> Iterator[Result]:
     with running(Mlflow) as peer:
+        peer.load_runs(RUNS)
         theirs = _client_seconds(peer, peer.python, "0", MLFLOW_TRACKING_URI=peer.url)
     with running(Pooldeck) as tracker:
-        site = tracker.site
-        ours = _client_seconds(
-            tracker,
-            peer.python,
-            "1",
-            MLFLOW_TRACKING_URI=f"{site.url}/mlflow/default",
-            MLFLOW_TRACKING_TOKEN=site.token,
-        )
+        tracker.load_runs(RUNS)
+        with _replaying(tracker) as replay_url:
+            ours, alone = (
+                _client_seconds(
+                    tracker,
+                    peer.python,
+                    "1",
+                    MLFLOW_TRACKING_URI=f"{url}/mlflow/default",
+                    MLFLOW_TRACKING_TOKEN=tracker.site.token,
+                )
+                for url in (tracker.site.url, replay_url)
+            )
         for key, what, target in (
             ("batch", "1,000 points a call", 5),
             ("step", "10 points a call", 5),
             ("search", f"a search of {RUNS:,} runs", 3),
         ):
             detail = f"{1000 * ours[key]:.1f} ms, and {1000 * theirs[key]:.1f} ms on MLflow's server"
+            detail += f"; the client alone takes {1000 * alone[key]:.1f} ms"
             yield Result(f"MLflow's client, {what}", theirs[key] / ours[key], "× as fast", target, detail, True)
         (_, small_peak), (seconds, peak) = (_import(tracker, count) for count in (POINTS, 10 * POINTS))
         yield Result(

@@ -10,6 +10,9 @@ from pooldeck_server.compute.agents import batches, handlers, heartbeats
 from pooldeck_server.compute.engines import runners
 from pooldeck_server.core import raw_sql
 from pooldeck_server.integrations.metaflow import selectors as metaflow
+from pooldeck_server.integrations.mlflow import metrics as mlflow_metrics
+from pooldeck_server.integrations.mlflow import reading as mlflow_reading
+from pooldeck_server.integrations.trackers import recording
 from pooldeck_server.team.accounts import actions as accounts
 from pooldeck_server.team.accounts import selectors as projects
 from pooldeck_server.tracking.ingest import node_readings, scripts, storing
@@ -89,5 +92,11 @@ CASES = [
         work.flow_task,
         [(metaflow, "find_run", orm.find_flow_run), (metaflow, "find_task", orm.find_step_task)],
     ),
+    Case(
+        "MLflow's batch, its run and latest points",
+        work.mlflow_batch,
+        [*_helpers(mlflow_reading, recording, mlflow_metrics), (mlflow_metrics, "_save_latest", orm.save_latest)],
+    ),
+    Case("MLflow's search, its runs", work.mlflow_search, _helpers(mlflow_reading)),
     Case("A filtered list of 10,000 runs, their numbers", work.run_list, [(numbers, "fetch", orm.run_numbers)]),
 ]

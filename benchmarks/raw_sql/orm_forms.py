@@ -11,6 +11,7 @@ from django.db.models.functions import Coalesce
 from pooldeck_server.core.database import filter_in
 from pooldeck_server.fleet.pools.models import Gpu, Node
 from pooldeck_server.integrations.metaflow import selectors as metaflow
+from pooldeck_server.integrations.mlflow.models import LatestPoint
 from pooldeck_server.tracking.logs.blocks import _Tail
 from pooldeck_server.tracking.logs.models import LogBlock
 from pooldeck_server.tracking.runs.models import Run
@@ -164,3 +165,9 @@ def find_flow_run(project: Any, flow_name: str, reference: str) -> Any:
 
 def find_step_task(run: Any, step_name: str, reference: str) -> Any:
     return metaflow.step_tasks(run).filter(metaflow.by_id(reference), step__name=step_name).first()
+
+
+def save_latest(rows: list[tuple]) -> None:
+    fields = ("step", "time_ms", "value", "newest_ms", "is_overtaken")
+    points = [LatestPoint(**dict(zip(("run_id", "name", *fields), row, strict=True))) for row in rows]
+    LatestPoint.objects.bulk_create(points, update_conflicts=True, unique_fields=["run", "name"], update_fields=fields)

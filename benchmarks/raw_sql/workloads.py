@@ -24,6 +24,7 @@ from pooldeck_server.tracking.runs.models import Param, Run
 from pooldeck_server.tracking.series.models import MetricSummary
 from tests.support.cluster import GIB, Cluster, api_with, columns
 from tests.support.fake_flow import FakeFlow, content
+from tests.support.trackers import Mlflow
 
 Operation = Callable[[], Any]
 
@@ -182,6 +183,22 @@ def flow_task(cluster: Cluster) -> Operation:
         flow.send_metadata(task, attempt_ok="True")
 
     return run_flow
+
+
+def _mlflow_step(step: int) -> dict[str, Any]:
+    return {name: [(step, random.random())] for name in METRICS}
+
+
+def mlflow_batch(cluster: Cluster) -> Operation:
+    run, steps = (mlflow := Mlflow(cluster.api)).start(), itertools.count()
+    return lambda: mlflow.log(run, **_mlflow_step(next(steps)))
+
+
+def mlflow_search(cluster: Cluster) -> Operation:
+    mlflow = Mlflow(cluster.api)
+    for _ in range(100):
+        mlflow.log(mlflow.start(), **_mlflow_step(0))
+    return lambda: mlflow.post("runs/search", experiment_ids=["0"], max_results=100)
 
 
 def run_list(cluster: Cluster) -> Operation:

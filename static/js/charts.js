@@ -14,6 +14,14 @@ const COMPARED_BUCKETS = 12_000;
 const APPENDED_POINTS = 1500;
 const RELOAD_PAUSE_MS = 1000;
 const MAX_RETRY_MS = 30_000;
+// A chart of more runs keeps the server busy. Such charts take turns, so that the first are drawn while the rest load.
+const MANY_RUNS = 12;
+const lanes = [Promise.resolve(), Promise.resolve(), Promise.resolve()];
+
+function inTurn(work) {
+  lanes.push(lanes.shift().then(work));
+  return lanes.at(-1);
+}
 
 class Chart {
   isVisible = false;
@@ -78,8 +86,12 @@ class Chart {
     this.#isOutdated = false;
     this.#pendingDeltas = [];
     const request = () => [this.group.getAttribute(this.isComputed ? "lines" : "source"), this.group.query(this)];
-    const [[source, query], started] = [request(), performance.now()];
-    const answer = await getJson(source, query);
+    let source, query, started;
+    const fetchLines = () => {
+      [[source, query], started] = [request(), performance.now()];
+      return this.#isClosed ? null : getJson(source, query);
+    };
+    const answer = await (this.group.runs.size > MANY_RUNS ? inTurn(fetchLines) : fetchLines());
     if (this.#isClosed) return;
     const early = this.#pendingDeltas;
     this.#pendingDeltas = null;

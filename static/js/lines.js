@@ -27,7 +27,11 @@ export function nearest(xs, position) {
 export function extent(arrays, passes) {
   let [low, high] = [Infinity, -Infinity];
   for (const values of arrays) {
-    for (const value of values) if (passes(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+    for (const value of values) {
+      if (!passes(value)) continue;
+      low = Math.min(low, value);
+      high = Math.max(high, value);
+    }
   }
   return low <= high ? [low, high] : null;
 }

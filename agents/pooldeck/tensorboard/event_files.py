@@ -43,8 +43,15 @@ def masked(crc: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _checksum_of_length(length: int) -> int:
-    return masked(crc32c(struct.pack("<Q", length)))
+def _length_in(head: bytes) -> int | None:
+    """Return the length of the record that begins with these 12 bytes, or None if none does."""
+    length, checksum = _HEAD.unpack(head)
+    return length if length <= RECORD_BYTES and masked(crc32c(head[:8])) == checksum else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _step_in(data: bytes | None) -> int:
+    return varint(data, 0)[0] if data else 0
 
 
 class EventReader:
@@ -64,12 +71,12 @@ class EventReader:
         """Return the items of the next slice, or None if no whole record is left."""
         file.seek(self.offset)
         data = file.read(SLICE_BYTES)
-        if (length := _length_at(data, 0)) and length + 16 > len(data):
+        if len(data) >= 12 and (length := _length_in(data[:12])) and length + 16 > len(data):
             data += file.read(length + 16 - len(data))
         items: list[Item] = []
         at = 0
         while at + 12 <= len(data):
-            if (length := _length_at(data, at)) is None:
+            if (length := _length_in(data[at : at + 12])) is None:
                 self._note_damage()
                 found = _MAY_START.search(data, at + 1)
                 at = found.start() if found else len(data) - 11
@@ -97,7 +104,7 @@ class EventReader:
                     Item(
                         SCALAR,
                         tag.decode(errors="replace"),
-                        varint(step, 0)[0] if step else 0,
+                        _step_in(step),
                         _DOUBLE(time)[0],
                         _FLOAT(value)[0],
                     )
@@ -107,10 +114,3 @@ class EventReader:
             items += items_of(record, self._plugins)
         except Malformed:
             self._note_damage()
-
-
-def _length_at(data: bytes, at: int) -> int | None:
-    if at + 12 > len(data):
-        return None
-    length, checksum = _HEAD.unpack_from(data, at)
-    return length if length <= RECORD_BYTES and _checksum_of_length(length) == checksum else None

@@ -66,7 +66,7 @@ class Comparison:
         compare, wanted = _OPERATORS[self.operator], self.value
         if isinstance(wanted, str):
             return lambda value: value is not None and compare(str(value), wanted)
-        return lambda value: isinstance(value, int | float) and compare(value, wanted)
+        return lambda value: isinstance(value, (int, float)) and compare(value, wanted)
 
 
 def _unquoted(text: str) -> str:

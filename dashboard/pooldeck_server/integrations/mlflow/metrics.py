@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from pooldeck.protocol import limits
 from pooldeck.protocol.assembly import is_metric_name
-from pooldeck_server.core.database import filter_in
+from pooldeck_server.core import raw_sql
+from pooldeck_server.core.database import batched
 from pooldeck_server.core.errors import Refused
 from pooldeck_server.integrations.mlflow import reading
 from pooldeck_server.integrations.mlflow.models import LatestPoint
@@ -42,13 +43,20 @@ def read(given: Sequence[Any]) -> dict[str, list[Point]]:
     for name, points in by_name.items():
         if not (isinstance(name, str) and is_metric_name(name)):
             raise Refused(f"Invalid value for parameter 'key': give 1 to {limits.METRIC_NAME_CHARS} characters.")
-        if any(abs(step) > limits.INTEGER or abs(time_ms) > limits.INTEGER for step, time_ms, _ in points):
+        steps, times_ms, _ = zip(*points, strict=True)
+        if max(map(abs, steps + times_ms)) > limits.INTEGER:
             raise Refused("Invalid value for a step or a timestamp: it must be within ±2⁵³.")
     return by_name
 
 
 def _identity(step: int, time_ms: int, value: float) -> tuple[int, int, float | None]:
     return step, time_ms, None if math.isnan(value) else value
+
+
+def _distinct(points: list[Point]) -> list[Point]:
+    if len({point.step for point in points}) == len(points):
+        return points
+    return list({_identity(*point): point for point in points}.values())
 
 
 def _rank(point: Point) -> tuple[int, int, float]:
@@ -58,9 +66,13 @@ def _rank(point: Point) -> tuple[int, int, float]:
 def store(client_run: ClientRun, by_name: dict[str, list[Point]]) -> None:
     assembly, rows = recording.assembly_for(client_run), []
     origin_ms = round(assembly.origin * 1000)
-    known = {one.name: one for one in filter_in(LatestPoint.objects.filter(run=client_run.run_id), "name", by_name)}
+    known = {
+        one.name: one
+        for names in batched(list(by_name))
+        for one in raw_sql.load(LatestPoint, run=client_run.run_id, name__in=names)
+    }
     for name, given in by_name.items():
-        points, latest = list({_identity(*point): point for point in given}.values()), known.get(name)
+        points, latest = _distinct(given), known.get(name)
         if latest and any(one.step <= latest.step and one.time_ms <= latest.newest_ms for one in points):
             stored = {
                 _identity(step, time_ms, value) for time_ms, step, value in reading.points_of(client_run.run, name)
@@ -80,7 +92,12 @@ def store(client_run: ClientRun, by_name: dict[str, list[Point]]) -> None:
         )
         top = max([*points, *before], key=_rank)
         newest_ms = max(latest.newest_ms if latest else 0, *(one.time_ms for one in points))
-        values = dict(zip(_FIELDS, (*_identity(*top), newest_ms, top is not points[-1]), strict=True))
-        rows.append(LatestPoint(run_id=client_run.run_id, name=name, **values))
+        rows.append((client_run.run_id, name, *_identity(*top), newest_ms, top is not points[-1]))
     recording.store(client_run, *assembly.take())
-    LatestPoint.objects.bulk_create(rows, update_conflicts=True, unique_fields=["run", "name"], update_fields=_FIELDS)
+    _save_latest(rows)
+
+
+def _save_latest(rows: list[tuple[Any, ...]]) -> None:
+    changes = ", ".join(f"{name} = excluded.{name}" for name in _FIELDS)
+    ending = f"ON CONFLICT (run_id, name) DO UPDATE SET {changes}"
+    raw_sql.upsert(LatestPoint, ("run_id", "name", *_FIELDS), rows, ending)

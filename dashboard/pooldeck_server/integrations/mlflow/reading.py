@@ -9,12 +9,13 @@ from typing import Any
 from django.db.models import Q, QuerySet
 
 from pooldeck.protocol.params import flattened
+from pooldeck_server.core import raw_sql
 from pooldeck_server.core.database import batched, filter_in
 from pooldeck_server.core.errors import NotFound, Refused
 from pooldeck_server.integrations.mlflow import experiments, filters
 from pooldeck_server.integrations.mlflow.calls import Call, Json, as_ms, as_number, as_pairs
 from pooldeck_server.integrations.mlflow.models import LatestPoint, RunTag
-from pooldeck_server.integrations.trackers.models import ClientRun
+from pooldeck_server.integrations.trackers.models import LARGE_RUN_FIELDS, ClientRun
 from pooldeck_server.tracking.runs.models import Param, Run, State, Tag
 from pooldeck_server.tracking.runs.selectors import by_number_or_id
 from pooldeck_server.tracking.search import numbers
@@ -49,9 +50,9 @@ _ALIASES = {
 def find(call: Call, key: str = "") -> ClientRun:
     """Return the client's run with this id. For a run that MLflow's client has not touched, it is unsaved."""
     key = key or call.get("run_id", str, "") or call.get("run_uuid", str, "") or call.get("run_id", str)
-    own = ClientRun.objects.filter(key=key, tracker=MLFLOW, run__project=call.project, run__deleted_at=None)
-    for found in own.select_related("run", "flow").defer("run__params", "run__notes", "run__request"):
-        return found
+    for found in raw_sql.load_with(ClientRun, {"run": LARGE_RUN_FIELDS, "flow": ()}, key=key, tracker=MLFLOW):
+        if found.run.project_id == call.project.pk and not found.run.deleted_at:
+            return found
     if (run := call.project.runs.filter(by_number_or_id(key)).select_related("flow").first()) is None:
         raise NotFound(f"Run with id={key[:80]} not found.")
     return run.client_runs.filter(tracker=MLFLOW).last() or _unsaved(run)
@@ -88,8 +89,11 @@ def info_of(client_run: ClientRun, run: Run) -> Json:
 
 
 def messages(run_ids: Sequence[int], asked_for: ClientRun | None = None) -> list[Json]:
-    found = Run.objects.select_related("flow", "owner").defer("request", "command")
-    runs = {run.pk: run for run in filter_in(found, "pk", run_ids)}
+    runs = {
+        run.pk: run
+        for some in batched(run_ids)
+        for run in raw_sql.load_with(Run, {"flow": (), "owner": ()}, ("request", "command"), id__in=some)
+    }
     of_mlflow = ClientRun.objects.filter(tracker=MLFLOW).select_related("flow").order_by("pk")
     related = {*runs, *(run.parent_id for run in runs.values() if run.parent_id)}
     client_runs = {one.run_id: one for one in filter_in(of_mlflow, "run", related)}

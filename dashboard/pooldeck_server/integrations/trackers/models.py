@@ -4,6 +4,9 @@ from django.utils import timezone
 from pooldeck_server.core import fields
 from pooldeck_server.tracking.runs.models import Attempt, Flow, Run
 
+# Most requests need none of these, and would spend their time decoding them.
+LARGE_RUN_FIELDS = ("params", "notes", "request")
+
 
 class ClientRun(models.Model):
     """A run as another tracker's client knows it. All writes to it hold the lock of `run`."""

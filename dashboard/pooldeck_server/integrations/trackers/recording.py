@@ -13,9 +13,9 @@ from pooldeck.protocol.assembly import Assembly
 from pooldeck.protocol.batch import Batch, Ended, encode
 from pooldeck.protocol.names import one_line
 from pooldeck.protocol.tracking import Opening
-from pooldeck_server.core import locks, writer
+from pooldeck_server.core import locks, raw_sql, writer
 from pooldeck_server.core.errors import NotFound, Refused
-from pooldeck_server.integrations.trackers.models import ClientRun
+from pooldeck_server.integrations.trackers.models import LARGE_RUN_FIELDS, ClientRun
 from pooldeck_server.team.accounts.caller import Caller
 from pooldeck_server.team.accounts.models import Project, Role
 from pooldeck_server.tracking.ingest import ingest, scripts, storing
@@ -108,11 +108,11 @@ def write(client_run: ClientRun, work: Callable[[ClientRun], T]) -> T:
 
     def locked() -> T:
         locks.hold(Run, [client_run.run_id])
-        found = ClientRun.objects.filter(pk=client_run.pk, run__deleted_at=None).select_related("run", "attempt__task")
-        if (fresh := next(iter(found.defer("run__params", "run__notes", "run__request")), None)) is None:
+        fresh = next(iter(raw_sql.load_with(ClientRun, {"run": LARGE_RUN_FIELDS}, id=client_run.pk)), None)
+        if fresh is None or fresh.run.deleted_at:
             raise NotFound("That run has been deleted.", "run_deleted")
-        if fresh.attempt:
-            fresh.attempt.run = fresh.run
+        for attempt in raw_sql.load_with(Attempt, {"task": ()}, id=fresh.attempt_id) if fresh.attempt_id else ():
+            fresh.attempt, attempt.run = attempt, fresh.run
         return work(fresh)
 
     return writer.run(locked, client_run.run_id)

@@ -75,10 +75,9 @@ class Joined:
         self._rows_sql = f"FROM {self._from()} WHERE {self._where()}"
         self._order_sql = self._order()
 
-    @functools.cached_property
+    @property
     def count(self) -> int:
-        with table_cache.cursor() as cursor:
-            return cursor.execute(f"SELECT count(*) {self._rows_sql}", self._values).fetchone()[0]
+        return _count(self._rows_sql, *self._values)
 
     def page_size(self, wanted: int) -> int:
         return max(1, min(wanted, CELLS_PER_PAGE // (len(self.columns) * len(self.sources))))
@@ -208,6 +207,13 @@ class Joined:
         prefix = "n" if all(self.sources[at].type_of(named[0]) == "number" for at in named[1]) else "c"
         value = f"coalesce({', '.join(self._cell(named[0], at, prefix) for at in named[1])})"
         return f"{value} {'DESC' if sort.startswith('-') else 'ASC'} NULLS LAST, {places}"
+
+
+@functools.lru_cache(maxsize=64)
+def _count(rows_sql: str, *values: Any) -> int:
+    """Each file is named after its content, so paging and sorting need not count again."""
+    with table_cache.cursor() as cursor:
+        return cursor.execute(f"SELECT count(*) {rows_sql}", values).fetchone()[0]
 
 
 def _any(conditions: list[str]) -> str:

@@ -47,7 +47,7 @@ def pack_minutes(samples: Samples, origin_ms: int) -> bytes:
 def unpack(*chunks: bytes) -> Samples:
     parts = []
     for layout, alike in itertools.groupby(chunks, key=lambda data: data[0]):
-        columns = np.concatenate([_columns(data) for data in alike], axis=1)
+        columns = _columns(*alike)
         step, time_ms, values = columns[0], columns[1], columns[2:].view(np.float64)
         if layout == POINTS:
             parts.append(Samples.of_points(step, time_ms, values[0]))
@@ -61,8 +61,11 @@ def steps_of(data: bytes) -> Integers:
     return _columns(data)[0].copy()
 
 
-def _columns(data: bytes) -> Integers:
-    shuffled = np.frombuffer(zlib.decompress(data[1:]), np.uint8).reshape(_COLUMN_COUNTS[data[0]], 8, -1)
-    columns = shuffled.transpose(0, 2, 1).copy().view(np.int64)[:, :, 0]
-    columns[:2] = columns[:2].cumsum(axis=1)
+def _columns(*chunks: bytes) -> Integers:
+    """Decode chunks of one format together, since NumPy's cost for each call outweighs that for a chunk's bytes."""
+    count = _COLUMN_COUNTS[chunks[0][0]]
+    parts = [np.frombuffer(zlib.decompress(data[1:]), np.uint8).reshape(count, 8, -1) for data in chunks]
+    columns = np.stack(list(np.concatenate(parts, axis=2).swapaxes(0, 1)), axis=2).view(np.int64)[:, :, 0]
+    for start, end in itertools.pairwise([0, *itertools.accumulate(part.shape[2] for part in parts)]):
+        columns[:2, start:end].cumsum(axis=1, out=columns[:2, start:end])
     return columns

@@ -131,4 +131,5 @@ def json_numbers(values: Floats) -> list[float | str]:
 
 
 def nan_as_none(values: Floats) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in values.tolist()]
+    listed = values.tolist()
+    return [None if math.isnan(value) else value for value in listed] if np.isnan(values).any() else listed
