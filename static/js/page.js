@@ -95,6 +95,9 @@ async function fetchInto(main) {
   if (response.redirected || response.status === 404) return location.reload();
   if (!response.ok) return;
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+  // After an upgrade the server has other scripts, and no longer serves those that this page would load.
+  const [ours, theirs] = [document, fresh].map((one) => one.querySelector("script[type=module]")?.getAttribute("src"));
+  if (ours !== theirs) return location.reload();
   await morph(main, fresh.querySelector("main"));
   document.dispatchEvent(new Event("pagechange"));
 }

@@ -184,8 +184,10 @@ TEMPLATES = [
     }
 ]
 STATIC_URL = f"{PATH_PREFIX}/static/"
-# `collectstatic` is needed only if a proxy serves these files.
-STATIC_ROOT = config.home() / "static"
+STORAGES = {
+    "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
+    "staticfiles": {"BACKEND": "pooldeck_server.core.pages.static_files.VersionedStorage"},
+}
 STATICFILES_DIRS = [ASSET_DIR / "static"]
 
 DATABASES = {"default": configuration.postgres("POOLDECK_DATABASE_URL") or configuration.sqlite(SQLITE_FILE)}

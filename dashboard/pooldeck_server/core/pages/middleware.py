@@ -1,9 +1,11 @@
+import gzip
 import time
 from collections.abc import Callable
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed
 from django.template.loader import render_to_string
+from django.utils.cache import patch_vary_headers
 
 from pooldeck.errors import PooldeckError
 from pooldeck_server.core import database, metrics
@@ -15,10 +17,28 @@ CONTENT_SECURITY_POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
     "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
+_COMPRESSED_FROM_BYTES = 4096
+
+
+def _compress(request: HttpRequest, response: HttpResponse) -> None:
+    """Compress pages and their data for a browser. Django's own middleware uses a level that is six times slower.
+
+    A request that another site has started is left alone, since the compressed size could tell it a secret.
+    """
+    if (
+        request.method == "GET"
+        and request.headers.get("Sec-Fetch-Site") in ("same-origin", "none")
+        and "gzip" in request.headers.get("Accept-Encoding", "")
+        and response.get("Content-Type", "").startswith(("text/html", "application/json"))
+        and not (response.streaming or response.has_header("Content-Encoding") or response.has_header("ETag"))
+        and len(response.content) >= _COMPRESSED_FROM_BYTES
+    ):
+        response.content, response["Content-Encoding"] = gzip.compress(response.content, 1), "gzip"
+        patch_vary_headers(response, ["Accept-Encoding"])
 
 
 class PageMiddleware:
-    """Sets the security and cache headers, times each request, and renders errors as pages."""
+    """Sets the security and cache headers, times and compresses each answer, and renders errors as pages."""
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self._get_response = get_response
@@ -36,6 +56,7 @@ class PageMiddleware:
         database.release_connection()
         response.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
         response.setdefault("Cache-Control", "no-store")
+        _compress(request, response)
         return response
 
     def process_view(self, request: HttpRequest, *_: Any) -> HttpResponse | None:

@@ -12,6 +12,7 @@ from servestatic import ServeStaticASGI
 
 from pooldeck_server.compute.entry.proxy import NotebookHosts
 from pooldeck_server.core.configuration import WORKER
+from pooldeck_server.core.pages import static_files
 from pooldeck_server.core.replicas import membership
 from pooldeck_server.site.process import maintenance
 from pooldeck_server.site.process.body_limit import BodyLimit
@@ -23,8 +24,10 @@ from pooldeck_server.site.sockets.routing import router
 
 
 def build_application() -> Any:
-    # With max_age=0 browsers check each file's ETag, so an upgrade never leaves stale scripts.
-    http = ServeStaticASGI(BodyLimit(WithPrefix(OneThreadHandler())), max_age=0, autorefresh=settings.DEBUG)
+    # Browsers check the ETag of each file that has no version in its address, so an upgrade leaves none stale.
+    pages, versioned = BodyLimit(WithPrefix(OneThreadHandler())), f"/static/{static_files.version()}/"
+    http = ServeStaticASGI(pages, max_age=0, autorefresh=settings.DEBUG, immutable_file_test=f"^{versioned}")
+    http.add_files(settings.STATICFILES_DIRS[0], prefix=versioned)
     app_folders = [Path(apps.get_app_config(label).path, "static") for label in ("admin", "drf_spectacular_sidecar")]
     for folder in (*app_folders, *settings.STATICFILES_DIRS):
         http.add_files(folder, prefix="/static/")
