@@ -92,8 +92,10 @@ class UsedVersion:
 
 def check_files(files: Sequence[File]) -> None:
     paths = {check_file_name(file.path) for file in files}
-    folders = {path[:at] for path in paths for at, character in enumerate(path) if character == "/"}
-    if not 0 < len(paths) == len(files) <= REFERENCED_FILES or paths & folders:
+    # In this order, a folder's name comes just before its files.
+    ordered = sorted(f"{path}/" for path in paths)
+    has_folder = any(map(str.startswith, ordered[1:], ordered))
+    if not 0 < len(paths) == len(files) <= REFERENCED_FILES or has_folder:
         raise PooldeckError(f"A version has 1 to {REFERENCED_FILES:,} files, each with a path of its own.")
 
 

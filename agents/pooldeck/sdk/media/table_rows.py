@@ -7,6 +7,8 @@ import itertools
 import json
 from typing import Any, Iterable, Mapping, Sequence
 
+from pooldeck.protocol import media
+
 
 def plain(cell: Any) -> Any:
     """Convert a cell to None, a boolean, a number or text."""
@@ -33,13 +35,23 @@ def columns_and_rows(given: Any, columns: Sequence[str] | None) -> tuple[Sequenc
         if not all(map(_is_row, given.values())):
             return list(given), [list(given.values())]
         return list(given), itertools.zip_longest(*given.values())
-    rows = given.tolist() if hasattr(given, "tolist") else list(given)
+    given = given.tolist() if hasattr(given, "tolist") else iter(given)
+    if columns is not None:
+        return columns, (_cells(row, columns) for row in given)
+    # Any row may add a column, so all are read first. One row past the limit shows that the table is cut.
+    rows = list(itertools.islice(given, media.TABLE_ROWS + 1))
     if rows and all(isinstance(row, Mapping) for row in rows):
-        names = list(dict.fromkeys(itertools.chain.from_iterable(rows))) if columns is None else columns
+        names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         return names, (list(map(row.get, names)) for row in rows)
     rows = [row if _is_row(row) else [row] for row in rows]
     numbered = [f"column {number + 1}" for number in range(max(map(len, rows), default=1))]
-    return (getattr(rows[0], "_fields", numbered) if rows else numbered) if columns is None else columns, rows
+    return getattr(rows[0], "_fields", numbered) if rows else numbered, rows
+
+
+def _cells(row: Any, columns: Sequence[str]) -> Sequence[Any]:
+    if isinstance(row, (list, tuple)):
+        return row
+    return list(map(row.get, columns)) if isinstance(row, Mapping) else row if _is_row(row) else [row]
 
 
 def _is_row(value: Any) -> bool:

@@ -4,23 +4,20 @@ import contextlib
 import json
 import re
 import resource
-import socket
 import subprocess
 import time
 
 import httpx
-import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from pooldeck.protocol import VERSION, messages
 from pooldeck.protocol.limits import GIB, MIB
-from tests import ROOT
+from tests.support.limits import SPARE_BYTES, claimed_status, rows_without_a_case
 from tests.support.sample_data import lock_body
 from tests.support.site import POOLDECK
 from tests.support.sockets import connect_socket, next_message, subscribe
 
-SPARE_BYTES = 300 * MIB
 JOB = {"command": ["true"], "pool": "lab"}
 ADDRESS = {"server_url": "http://127.0.0.1:9"}
 SHA = "0" * 64
@@ -114,14 +111,6 @@ FILL_THE_QUEUE = """
 """
 
 
-@pytest.fixture(scope="module")
-def capped(lab):
-    lab.wait_for(lab.submit("import pooldeck; pooldeck.init().log({'a': 1})"), "completed")
-    server = psutil.Process(lab.server.pid)
-    server.rlimit(psutil.RLIMIT_DATA, [server.memory_info().data + SPARE_BYTES] * 2)
-    return lab
-
-
 def test_a_lock_may_be_larger_than_other_bodies(capped):
     body = lock_body()
     body["declaration"]["files"] |= {f"part-{number}.txt": "#" * MIB for number in range(3)}
@@ -129,21 +118,14 @@ def test_a_lock_may_be_larger_than_other_bodies(capped):
 
 
 def test_each_documented_limit_is_here():
-    table = (ROOT / "docs/reference/limits.md").read_text().partition("## Tracking")[0]
-    rows = re.findall(r"^\| (?!What)(.+?) \|", table, re.MULTILINE)
-    known = (*REQUESTS, *FILES, *WITH_OWN_TESTS, *ELSEWHERE)
-    assert len(rows) > 20 and [row for row in rows if not row.startswith(known)] == []
+    assert rows_without_a_case(("Requests", "Jobs"), *REQUESTS, *FILES, *WITH_OWN_TESTS, *ELSEWHERE) == []
 
 
 @pytest.mark.parametrize("limit", REQUESTS)
 def test_the_server_refuses(capped, limit):
     for method, path, body in REQUESTS[limit]:
         if isinstance(body, int):
-            head = f"{method} /api/v1/{path} HTTP/1.1\r\nHost: deck\r\nAuthorization: Bearer {capped.token}\r\n"
-            with socket.create_connection(("127.0.0.1", capped.port), timeout=60) as link:
-                # No body is sent, so the response shows that the server did not wait for it.
-                link.sendall(f"{head}Content-Length: {body}\r\n\r\n".encode())
-                assert link.recv(100).startswith(b"HTTP/1.1 413"), path
+            assert claimed_status(capped, method, f"/api/v1/{path}", body) == 413, path
             continue
         content, kind = body if isinstance(body, str) else json.dumps(body), {"Content-Type": "application/json"}
         refusal = capped.api.request(method, path, content=content, headers=kind)
