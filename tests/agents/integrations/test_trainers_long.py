@@ -21,6 +21,10 @@ def needs(*names):
     return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}: scripts/setup trainers")
 
 
+def saved(site, run):
+    return {one["name"] for one in site.get(f"runs/{run['id']}/artifacts/")["results"] if one["kind"] == "file"}
+
+
 def test_the_ranks_of_two_nodes_make_one_run_and_the_next_launch_another(site):
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
@@ -68,7 +72,7 @@ def test_lightning(tracker):
                 return torch.optim.SGD(self.parameters(), self.hparams.lr)
 
         def trainer(flow):
-            logger = PooldeckLogger(flow, tags=["lit"])
+            logger = PooldeckLogger(flow, tags=["lit"], checkpoints=True)
             return lightning.Trainer(logger=logger, max_epochs=2, log_every_n_steps=1, accelerator="cpu")
 
         data = torch.utils.data.DataLoader(torch.ones(8, 2), batch_size=4)
@@ -81,7 +85,8 @@ def test_lightning(tracker):
             pass
     """)
     bad, good = tracker.get("runs/", tag="lit")["results"]
-    assert (good["state"], good["params"], good["artifact_count"]) == ("completed", {"lr": 0.1, "breaks": False}, 2)
+    assert (good["state"], good["params"], good["artifact_count"]) == ("completed", {"lr": 0.1, "breaks": False}, 4)
+    assert saved(tracker, good) == {"checkpoints/epoch=0-step=2.ckpt", "checkpoints/epoch=1-step=4.ckpt"}
     losses = tracker.values(good["id"], "train/loss")
     assert ([step for step, _ in losses], losses[-1][1] < losses[0][1]) == ([0, 1, 2, 3], True)
     assert good["summary"]["test/score"]["last"] == 0.75
@@ -100,13 +105,13 @@ def test_transformers(tracker):
 
         def train(callback):
             model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=9, **sizes))
-            options = {"max_steps": 4, "logging_steps": 2, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
+            options = {"max_steps": 4, "logging_steps": 2, "use_cpu": True, "report_to": "none", "save_steps": 2}
             arguments = transformers.TrainingArguments("out", run_name="tiny", hub_token="SECRET-value", **options)
             trainer = transformers.Trainer(model, arguments, None, data, data, callbacks=[callback])
             trainer.train()
             trainer.evaluate()
 
-        train(PooldeckCallback("own"))
+        train(PooldeckCallback("own", checkpoints=True))
         with pooldeck.init("joined") as run:
             train(PooldeckCallback())
             run.log({"afterwards": 1})
@@ -117,5 +122,7 @@ def test_transformers(tracker):
     assert (own["params"]["max_steps"], own["params"]["model"]["hidden_size"], "SECRET" in repr(own)) == (4, 8, False)
     assert [step for step, _ in tracker.values(own["id"], "train/loss")] == [2, 4]
     assert [step for step, _ in tracker.values(own["id"], "train/epoch")] == [2, 4]
+    weights = {name for name in saved(tracker, own) if name.endswith("model.safetensors")}
+    assert (len(weights), saved(tracker, joined)) == (2, set())
     assert {"eval/loss", "train/mean_loss", "train/learning_rate"} <= own["summary"].keys()
     assert joined["summary"].keys() == own["summary"].keys() | {"afterwards"}

@@ -218,6 +218,20 @@ def test_only_the_scripts_own_gpus_are_read(tracker, tmp_path, variable, own):
     wait_until(lambda: not tracker.outboxes())
 
 
+def test_a_run_draws_its_charts_under_its_cell(tracker, monkeypatch, tmp_path):
+    for name in ("JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    manager, kernel = start_new_kernel(env=tracker.env(), cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        kernel.execute("import pooldeck\nrun = pooldeck.init()\nrun.log({'a <b>': 1})\nrun")
+        while (message := kernel.get_iopub_msg(timeout=60))["msg_type"] != "update_display_data":
+            pass
+        assert '<img alt="a &lt;b&gt;" src="data:image/svg+xml' in message["content"]["data"]["text/html"]
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel()
+
+
 def test_a_notebook_starts_run_after_run_and_survives_an_error_in_a_cell(tracker, monkeypatch, tmp_path):
     for name in ("JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))

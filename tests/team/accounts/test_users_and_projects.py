@@ -7,7 +7,7 @@ from django.test import Client
 
 from pooldeck_server.team.accounts import actions
 from pooldeck_server.team.accounts.models import Membership, User
-from tests.support.cluster import api_with
+from tests.support.cluster import api_of, api_with, browser_of
 
 
 def test_an_admin_invites_a_user_who_sets_a_password_and_makes_a_token(cluster, browser):
@@ -53,3 +53,10 @@ def test_changing_a_users_rights_keeps_a_password_that_was_set_meanwhile(cluster
     actions.update_user(cluster.admin, user, is_admin=True, is_active=True, unix_account="ada")
     user.refresh_from_db()
     assert (user.password, user.is_superuser, user.is_staff, user.unix_account) == ("newer", True, True, "ada")
+
+
+def test_a_member_of_another_project_is_told_how_to_choose_it(cluster, browser):
+    member = cluster.add_user("kim", vision="member")
+    assert "export POOLDECK_PROJECT=vision" in browser_of(member).get("/").text
+    assert "POOLDECK_PROJECT" not in browser.get("/").text
+    assert "POOLDECK_PROJECT or --project" in api_of(member).get("/api/v1/projects/default/secrets/").json()["detail"]

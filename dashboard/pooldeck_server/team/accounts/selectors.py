@@ -23,8 +23,13 @@ def project_named(caller: Caller, name: str) -> Project:
         identity = UUID(name.strip())
         project = projects(caller).filter(uuid=identity).first() or project
     if project is None:
-        own = ", ".join(projects(caller).values_list("name", flat=True)[:10]) or "none; ask an admin to add you to one"
-        raise NotFound(f"You are in no project named {name[:80]!r}. Your projects: {own}.", "no_such_project")
+        own = ", ".join(projects(caller).values_list("name", flat=True)[:10])
+        advice = (
+            f"Your projects: {own}. POOLDECK_PROJECT or --project chooses one."
+            if own
+            else "Ask an admin to add you to one."
+        )
+        raise NotFound(f"You are in no project named {name[:80]!r}. {advice}", "no_such_project")
     return project
 
 

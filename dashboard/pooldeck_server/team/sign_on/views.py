@@ -87,7 +87,7 @@ def terminal(request: HttpRequest) -> HttpResponse:
     if request.method == "POST":
         actions.confirm_login(caller_of(request), code, now)
         messages.success(request, "Your terminal is signed in. You can close this tab.")
-        return redirect("tokens")
+        return redirect("overview")
     return render(
         request, "team/sign_on/terminal.html", {"code": code, "login": actions.waiting_login(code, now).first()}
     )
