@@ -4,12 +4,14 @@ Run it in the repository's folder, after `scripts/setup test`: `.venv/bin/python
 """
 
 import io
+import json
 import re
 import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlencode
 
 from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
@@ -41,6 +43,8 @@ run_cap: 12
 metric: {name: loss}
 parameters: {lr: {min: 0.001, max: 0.03}, momentum: {min: 0.0, max: 0.6}}
 """
+PANELS = [{"metrics": ["loss"], "log": True}, {"type": "parallel", "keys": ["lr", "momentum", "loss"]}]
+WORKSPACE = {"filter": "parent = 1", "panels": json.dumps(PANELS)}
 
 
 @contextmanager
@@ -54,8 +58,8 @@ def new_server(browser: Browser) -> Iterator[tuple[Site, Page]]:
         yield site, page
 
 
-def save(site: Site, page: Page, name: str, height: int) -> None:
-    page.set_viewport_size({"width": WIDTH, "height": height})
+def save(site: Site, page: Page, name: str, height: int, width: int = WIDTH) -> None:
+    page.set_viewport_size({"width": width, "height": height})
     page.mouse.move(0, 0)
     page.wait_for_timeout(1000)
     for private in (socket.gethostname(), site.folder.name, str(manual.ROOT)):
@@ -63,7 +67,7 @@ def save(site: Site, page: Page, name: str, height: int) -> None:
             box = element.bounding_box()
             assert box is None or box["y"] >= height, f"{name} would show {private}."
     # A palette makes the file about a third of the size.
-    image = Image.open(io.BytesIO(page.screenshot())).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    image = Image.open(io.BytesIO(page.screenshot())).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
     image.save(Path(__file__).with_name(f"{name}.png"), optimize=True)
 
 
@@ -113,11 +117,34 @@ def take_sweep(site: Site, page: Page) -> None:
     ):
         page.goto(path)
         save(site, page, name, height)
+    page.goto(f"/runs/?{urlencode(WORKSPACE)}")
+    save(site, page, "workspace", 760, width=1800)
+
+
+def take_flows(site: Site, page: Page) -> None:
+    site.cli(
+        "submit", "--wait", "--", "python", "sweep.py", "run", cwd=manual.ROOT / "examples/metaflow"
+    ).check_returncode()
+    # The page shows the end of an environment's path, which must not reach the name of the temporary folder.
+    (work := site.folder / "projects/recommender/retraining-jobs/nightly").mkdir(parents=True)
+    (work / "fit.py").write_text(FIT)
+    (work / "requirements.txt").write_text("numpy\ntqdm\n")
+    command = ("--env", "requirements.txt", "--", "python", "fit.py", "--lr", 0.01, "--momentum", 0.5)
+    site.cli("submit", "--wait", *command, cwd=work).check_returncode()
+    site.cli("schedule", "add", "--name", "nightly", "--cron", "0 3 * * *", *command, cwd=work).check_returncode()
+    for name, path, height in (
+        ("flow", "/runs/2/", 620),
+        ("schedules", "/flows/schedules/", 300),
+        ("environments", "/environments/", 300),
+        ("settings", "/settings/audit/", 480),
+    ):
+        page.goto(path)
+        save(site, page, name, height)
 
 
 if __name__ == "__main__":
     with sync_playwright() as playwright:
         launched = chromium.launch(playwright)
-        for take in (take_tutorial, take_benchmark, take_sweep):
+        for take in (take_tutorial, take_benchmark, take_sweep, take_flows):
             with new_server(launched) as (running, signed_in):
                 take(running, signed_in)

@@ -44,7 +44,8 @@ def test_a_two_rank_deadlock_is_explained(lab, visit, tmp_path):
 
 def run_cell(page, code, result):
     page.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    # JupyterLab drops what is typed before the file has loaded and the kernel has connected.
+    expect(page.get_by_role("button", name="Python 3 (ipykernel) | Idle")).to_be_visible()
     page.locator(".jp-Notebook .cm-content").first.fill(code)
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-OutputArea-output").first).to_contain_text(result)

@@ -31,6 +31,14 @@ def test_differences_has_every_metric_with_the_digits_that_tell_runs_apart(clust
     assert "0.99995" in page_text(browser.get("/runs/"))
 
 
+def test_a_sampled_parameter_is_rounded_in_the_table_and_whole_in_its_title(cluster, browser):
+    for lr in (0.002367335138224112, 0.0001234567):
+        cluster.finished({"lr": lr})
+    page = browser.get("/runs/").text
+    assert 'title="0.002367335138224112">≈0.0023673<' in page
+    assert 'title="0.0001234567">0.0001234567<' in page
+
+
 @pytest.mark.parametrize(
     ("values", "shown"),
     [

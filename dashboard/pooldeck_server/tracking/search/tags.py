@@ -14,6 +14,7 @@ from pooldeck_server.tracking.search.table import ABSENT
 
 register = template.Library()
 VALUE_CHARS = 2000
+EXACT_CHARS = 12
 
 
 class Compared(NamedTuple):
@@ -60,7 +61,9 @@ def cell(run: Run, key: Key, value: Any) -> SafeString:
         content = number(value)
     else:
         text = html.escape(value[:10] if key.type == "word" and key.name == "commit" else param(value)[:200])
-        content = f'<span class="clipped" title="{text}">{text}</span>'
+        # A sweep samples floats of 17 digits, which would push the metrics out of view.
+        shown = f"≈{value:.5g}" if isinstance(value, float) and len(text) > EXACT_CHARS else text
+        content = f'<span class="clipped" title="{text}">{shown}</span>'
     # The content is already escaped. format_html would double the time for a page's hundreds of cells.
     return mark_safe(f'<td class="{"muted" if key.type == "date" else alignment(key)}">{content}</td>')
 
