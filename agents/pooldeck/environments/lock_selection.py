@@ -90,7 +90,7 @@ def require_coverage(chosen: Selection, declared: Declaration, target: Target) -
 
 def require_current(chosen: Selection, declared: Declaration, target: Target) -> None:
     """Compare a pylock.toml with its project's requirements. Unlike the other locks, it has no tool that does so."""
-    locked = {canonicalize_name(entry["name"]): entry.get("version") for entry in chosen.entries}
+    locked = {canonicalize_name(entry["name"], validate=True): entry.get("version") for entry in chosen.entries}
     values = targets.marker_values(target, chosen.python)
     for found in filter(None, map(specs.requirement, declared.pypi)):
         name = canonicalize_name(found.name)

@@ -155,6 +155,8 @@ def test_a_poetry_lock_gives_its_own_versions_and_sources(app, solve, packages):
         ("uv.lock", "package = 3", "wrong form"),
         ("pylock.toml", "[[packages]]\nname = 'a'\nmarker = 'what'", "wrong form"),
         ("pylock.toml", "[[packages]]\nversion = '1'", "wrong form"),
+        ("pylock.toml", "[[packages]]\nname = 'two words'\nsdist = {url = 'https://example.com/a.zip'}", "wrong form"),
+        ("pylock.toml", "", "it is empty"),
     ],
 )
 def test_a_damaged_lock_is_refused_with_its_name(app, solve, name, text, message):

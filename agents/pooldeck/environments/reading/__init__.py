@@ -90,7 +90,8 @@ def _read_project(path: Path, parts: list[str]) -> Declaration:
         lock = folder / path.name if project_files.is_lock(path) else project_files.lock_of(folder)
         if lock is None:
             return pyproject.read(path, parts)
-        content = project_files.read_toml(lock)
+        if not (content := project_files.read_toml(lock)):
+            raise Unreadable(lock, None, "it is empty, as a failed export leaves it. Make it again.")
         folders = project_files.folders_in(lock, content)
         is_pylock = lock.suffix == ".toml"
         if is_pylock and not (project.is_file() and pyproject.lists_dependencies(project)):
