@@ -51,8 +51,8 @@ def wrap(rig, **scripts):
 
 def test_a_job_is_warned_of_its_time_limit_and_an_interruptible_one_resumes(rig):
     resuming = rig.running(RESUMING, time_seconds=60, mode="interruptible")
-    failing = rig.running(RESUMING, time_seconds=60, retries=1)
     first_id = rig.job_id(resuming)
+    failing = rig.running(RESUMING, time_seconds=60, retries=1)
     shown = rig.site.wait_for(resuming, "completed", 150)
     assert (end_reasons(shown), shown["warnings"]) == (["timed_out", "exited"], [])
     assert rig.site.lines(resuming) == ["ready", "resumed None"]
