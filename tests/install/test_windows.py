@@ -12,6 +12,13 @@ from tests import ROOT
 
 FOLDER = Path(os.environ.get("WINDOWS_PYTHON", "/nonexistent"))
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="WINDOWS_PYTHON names no folder")
+WINE = {"WINEPREFIX": str(FOLDER / "wine"), "WINEDEBUG": "-all"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def prefix():
+    # Wine prints lines of its own when it first starts.
+    subprocess.run(["wine", FOLDER / "python.exe", "-V"], env=os.environ | WINE, input="", check=True, timeout=120)
 
 
 @pytest.fixture
@@ -20,7 +27,7 @@ def windows(lab, tmp_path):
         (tmp_path / "work").mkdir(exist_ok=True)
         (tmp_path / "work/train.py").write_text(f"import os, sys, time, pooldeck\n{textwrap.dedent(script)}")
         env = lab.env(POOLDECK_HOME=f"Z:{tmp_path}/home", POOLDECK_URL=url, POOLDECK_TOKEN=lab.token)
-        env |= {"PYTHONPATH": f"Z:{ROOT}/agents", "WINEPREFIX": str(FOLDER / "wine"), "WINEDEBUG": "-all"}
+        env |= WINE | {"PYTHONPATH": f"Z:{ROOT}/agents"}
         command = ["wine", FOLDER / "python.exe", *map(str, arguments or ["train.py"])]
         done = subprocess.run(
             command, env=env, cwd=tmp_path / "work", input="", capture_output=True, encoding="cp1252", timeout=120
