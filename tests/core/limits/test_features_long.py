@@ -126,7 +126,7 @@ CASES = {
     "A path in the datastore": [
         ("1,000", lambda on: on.flow.write(f"Flow/{on.flow.id}/start/1/{'x' * 1000}", b"")),
         (
-            "1000",
+            "1,000",
             lambda on: on.flow.request(
                 "GET", f"{on.flow.path}/steps/start/filtered_tasks?metadata_field_name=a&pattern={'x' * 1001}"
             ),
