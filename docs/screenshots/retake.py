@@ -1,6 +1,6 @@
 """Takes the screenshots in this folder again, from a real server on which it follows the tutorial.
 
-Run it in the repository's folder, after `scripts/setup test`: `.venv/bin/python -m docs.screenshots.retake`.
+docs/internals/contributing.md has the command.
 """
 
 import io
@@ -20,6 +20,7 @@ from tests.support import chromium, manual
 from tests.support.site import Site, wait_until
 
 WIDTH = 1100
+NODE = "laptop"
 FIT = """
 import argparse, json, random, pooldeck
 
@@ -50,7 +51,7 @@ WORKSPACE = {"filter": "parent = 1", "panels": json.dumps(PANELS)}
 @contextmanager
 def new_server(browser: Browser) -> Iterator[tuple[Site, Page]]:
     """Start a server with no runs, and open a page that is signed in to it."""
-    with tempfile.TemporaryDirectory() as folder, closing(Site(folder, POOLDECK_NODE="laptop")) as site:
+    with tempfile.TemporaryDirectory() as folder, closing(Site(folder, POOLDECK_NODE=NODE)) as site:
         site.start_server(agent=True)
         wait_until(lambda: [pool for pool in site.get("pools/")["results"] if pool["nodes_online"]])
         page = browser.new_page(base_url=site.url, viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.5)
@@ -62,7 +63,7 @@ def save(site: Site, page: Page, name: str, height: int, width: int = WIDTH) -> 
     page.set_viewport_size({"width": width, "height": height})
     page.mouse.move(0, 0)
     page.wait_for_timeout(1000)
-    for private in (socket.gethostname(), site.folder.name, str(manual.ROOT)):
+    for private in {socket.gethostname(), site.folder.name, str(manual.ROOT)} - {NODE}:
         for element in page.get_by_text(re.compile(rf"(^|\W){re.escape(private)}\b")).all():
             box = element.bounding_box()
             assert box is None or box["y"] >= height, f"{name} would show {private}."
@@ -133,7 +134,7 @@ def take_flows(site: Site, page: Page) -> None:
     site.cli("submit", "--wait", *command, cwd=work).check_returncode()
     site.cli("schedule", "add", "--name", "nightly", "--cron", "0 3 * * *", *command, cwd=work).check_returncode()
     for name, path, height in (
-        ("flow", "/runs/2/", 620),
+        ("flow", "/runs/2/", 745),
         ("schedules", "/flows/schedules/", 300),
         ("environments", "/environments/", 300),
         ("settings", "/settings/audit/", 480),
