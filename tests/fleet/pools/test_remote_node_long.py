@@ -14,8 +14,9 @@ from tests.support.site import POOLDECK, wait_until
 
 SERVER, NODE = network.address_of(0), network.address_of(1)
 READ_THE_PAGE = """
-import html, re, sys, httpx
-browser = httpx.Client(follow_redirects=True, trust_env=False)
+import html, re, ssl, sys, httpx
+browser = httpx.Client(follow_redirects=True, trust_env=False, verify=ssl.create_default_context(cafile=sys.argv[3]))
+browser.headers["Origin"] = sys.argv[2]
 browser.get(sys.argv[1])
 form = {"csrfmiddlewaretoken": browser.cookies["pooldeck_csrf"], "name": "remote"}
 page = browser.post(browser.post(sys.argv[2] + "/compute/new-pool/", data=form).url, data=form).text
@@ -46,7 +47,7 @@ def test_the_pasted_command_adds_a_node_that_survives_a_pulled_cable(hosts, new_
         return json.loads(there(*POOLDECK, "show", "1", "--json"))["state"]
 
     link = next(word for word in site.output(server).split() if "token=" in word)
-    pasted = there(sys.executable, "-c", READ_THE_PAGE, link, site.url)
+    pasted = there(sys.executable, "-c", READ_THE_PAGE, link, site.url, site.home / "server/tls.pem")
     # The node reaches no package index, so it borrows this environment's copies of the dependencies.
     packages = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
     offline = {"PYTHONPATH": packages, "PIP_NO_INDEX": "1", "POOLDECK_HOME": site.folder / "node"}
