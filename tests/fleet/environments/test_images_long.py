@@ -61,7 +61,9 @@ def run_in(site, image, script, **request):
 
 
 def containers(site):
-    return subprocess.run(["podman", "ps", "-aq"], env=site.env(), capture_output=True, text=True).stdout.split()
+    """Return the tasks' containers. The probe of a new image runs beside the task, and may end after it."""
+    listed = subprocess.check_output(["podman", "ps", "--all", "--format={{.Names}}"], env=site.env(), text=True)
+    return [name for name in listed.split() if not name.endswith("-probe")]
 
 
 def test_a_task_runs_in_an_image_that_has_nothing_of_ours(site, tmp_path):
