@@ -27,8 +27,8 @@ def inject_faults(rig, count, rng):
     caused, on_full_disk = collections.Counter(), set()
     coming = itertools.islice(shuffled_for_ever(faults.kinds(rig), rng), count)
     while together := list(itertools.islice(coming, rng.choice([1, 2]))):
-        # A server cannot start without its database, so the server is restored last.
-        together.sort(key=lambda kind: kind[0] != "kill_server")
+        # Faults are undone in reverse. A server needs its database to start, and PostgreSQL needs room on its disk.
+        together.sort(key=lambda kind: (kind[0] != "kill_server", kind[0] != "kill_postgres"))
         seconds = faults.LONG_SECONDS if rng.random() < 0.15 else rng.uniform(0.2, 3)
         hit = []
         with contextlib.ExitStack() as lasting:
