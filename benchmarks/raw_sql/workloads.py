@@ -41,11 +41,13 @@ def _batch(steps: range, names: list[str] = METRICS) -> Batch:
     return batch
 
 
+@transaction.atomic
 def _new_pool(cluster: Cluster, nodes: int) -> tuple[str, list[Any]]:
     pool, cluster.now = f"pool-{uuid.uuid4().hex[:8]}", timezone.now()
     return pool, [cluster.add_node(f"{pool}-{number}", pool, gpus=GPUS) for number in range(nodes)]
 
 
+@transaction.atomic
 def _gang(cluster: Cluster, nodes: int) -> Any:
     return cluster.gang(pool=_new_pool(cluster, nodes)[0], gpus=nodes * GPUS, nodes=nodes)
 
