@@ -38,6 +38,9 @@ class Cascade:
         if is_postgres():
             # For a parent that had most of a table's rows, the planner would scan the table at each step.
             rows("SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)")
+            # The commit checks each row against every table that can refer to it. With table scans off, these checks
+            # can safely keep their plans, which makes the commit four times as fast.
+            rows("SELECT set_config('plan_cache_mode', 'force_generic_plan', true)")
 
     def delete(self, model: type[Model], keys: Sequence[Any]) -> bool:
         """Delete up to a few hundred rows. Return False if the time ran out before all were gone."""
