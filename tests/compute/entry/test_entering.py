@@ -62,9 +62,12 @@ def test_a_shell_has_a_terminal_and_ends_when_its_user_leaves(lab, job):
     shell.sendline("stty size")
     shell.expect("30 100")
     shell.setwinsize(40, 120)
-    shell.sendline("until [ \"$(stty size)\" = '40 120' ]; do :; done; sh -c 'echo $((6 * 7)); exec sleep 600'")
-    shell.expect("42")
+    shell.sendline("until [ \"$(stty size)\" = '40 120' ]; do :; done; echo answer=$((6 * 7)) | cat - /dev/tty")
+    # The prompt shows a folder with a random name, which may hold any bare number.
+    shell.expect("answer=42")
     shell.sendintr()
+    # A shell may drop what is typed while it handles Ctrl-C.
+    shell.expect(r"\[task\]")
     shell.sendline("echo pid=$$.")
     shell.expect(r"pid=(\d+)\.")
     pid = int(shell.match[1])
