@@ -21,6 +21,7 @@ from pooldeck_server.core.background import slices
 from pooldeck_server.tracking.series import buckets, journal, points, reordering, sealing, selectors
 from pooldeck_server.tracking.series.models import Chunk, MetricSummary, NameList, Pack, PackBlock, Series, Stream
 from pooldeck_server.tracking.series.packs import blocks, compaction, contents, names, writing
+from tests.support.cluster import browser_of
 from tests.tracking.series.test_resumes_and_ranks import exported, launch, line
 
 
@@ -315,3 +316,20 @@ def test_a_packed_loss_that_becomes_nan_is_a_finding(cluster, small_packs):
     script = wide_script(cluster)
     script.send(rows_of((6, {"val/loss": 1.0}), (7, {"norm": math.inf, "val/loss": math.nan})))
     assert script.row.findings.get().message.startswith("val/loss became NaN at step 7;")
+
+
+def test_the_runs_page_offers_exactly_the_packed_names_of_its_runs(cluster, small_packs, browser):
+    def offered(viewer=browser, **query):
+        workspace = viewer.get("/runs/", query).context["workspace"]
+        return list(workspace["chart_page"]), workspace["axis_names"][0]
+
+    script = wide_script(cluster)
+    script.log(layer10={0: 1.0}, layer2={0: 1.0})
+    assert offered() == offered() == (["first", "layer2", "layer10", "second"], "first")
+    script.log(Tokens={0: 1.0})
+    assert offered() == (["first", "layer2", "layer10", "second", "Tokens"], "Tokens")
+    cluster.add_user("owner", other="member")
+    wide_script(cluster, project="other").log(layer3={0: 1.0})
+    assert offered(charts="LAYER") == (["layer2", "layer3", "layer10"], "Tokens")
+    member = browser_of(cluster.add_user("member", default="member"))
+    assert offered(member, charts="layer") == (["layer2", "layer10"], "Tokens")

@@ -10,7 +10,7 @@ from pooldeck_server.integrations.metaflow import reading
 from pooldeck_server.integrations.metaflow.models import StepTask
 from pooldeck_server.tracking.runs.models import Run, State, Task
 from pooldeck_server.tracking.series import selectors as series
-from pooldeck_server.tracking.series.charts import natural_order
+from pooldeck_server.tracking.series.catalog import natural_order
 
 # A flow with more tasks than this shows only unfinished and failed ones until a step is chosen.
 CARDS_PER_PAGE = 12

@@ -24,7 +24,7 @@ from pooldeck_server.tracking.registry import selectors as registry
 from pooldeck_server.tracking.runs import selectors
 from pooldeck_server.tracking.runs.models import Attempt, Run, State
 from pooldeck_server.tracking.runs.views import run_context
-from pooldeck_server.tracking.series import charts
+from pooldeck_server.tracking.series import catalog, charts
 from pooldeck_server.tracking.series import selectors as series
 from pooldeck_server.tracking.series.gauges import reading_charts
 from pooldeck_server.tracking.series.models import Kind, Series
@@ -105,12 +105,12 @@ def _tasks_context(request: HttpRequest, caller: Caller, run: Run) -> dict[str, 
 
 
 def _metrics_context(request: HttpRequest, run: Run) -> dict[str, Any]:
-    names = charts.in_natural_order(series.metric_names([run.pk]))
+    names = catalog.of_runs([run.pk]).ordered
     listed = page_of(request, names, SUMMARY_ROWS, "metrics")
     summary = series.summaries([run], list(listed))[run.pk]
     charted = list(dict.fromkeys([*series.leading_metrics([run.pk]), *names[:OVERVIEW_CHARTS]]))[:OVERVIEW_CHARTS]
     return _chart_context(run) | {
-        "summary": sorted(summary.items(), key=lambda item: charts.natural_order(item[0])),
+        "summary": sorted(summary.items(), key=lambda item: catalog.natural_order(item[0])),
         "metric_names": listed,
         "defined_axes": [name for one in run.client_runs.all() for name in one.state.get("axes", ()) if name in names],
         "charts": [] if run.kind == Run.Kind.BENCHMARK else charts.metric_charts(charted),
@@ -122,7 +122,7 @@ def chart_page(request: HttpRequest, run: str) -> HttpResponse:
     found = context["run"]
     tasks = found.tasks.exclude(latest_attempt=None).filter(is_leader=False).select_related("latest_attempt")
     first = tasks.first()
-    context |= charts.chart_groups(request, series.metric_names([found.pk])) | _chart_context(found)
+    context |= charts.chart_groups(request, catalog.of_runs([found.pk])) | _chart_context(found)
     readings = _readings_of(first and first.latest_attempt)
     context |= {"task": first, "task_count": tasks.count(), "reading_charts": readings}
     return render(request, "site/runs/charts.html", context)
@@ -132,7 +132,7 @@ def log_page(request: HttpRequest, run: str) -> HttpResponse:
     context = run_context(request, run)
     found = context["run"]
     names = found.tasks.exclude(step_task__is_clone=True).values_list("name", flat=True)
-    context |= {"task_names": sorted(names, key=charts.natural_order), "origins": page_context.origin_runs(found)}
+    context |= {"task_names": sorted(names, key=catalog.natural_order), "origins": page_context.origin_runs(found)}
     return render(request, "site/runs/logs.html", context)
 
 
@@ -158,6 +158,6 @@ def task_page(request: HttpRequest, run: str, task: int) -> HttpResponse:
         "reading_charts": _readings_of(chosen),
         "original": page_context.original_of(card.step_task),
         **(page_context.artifacts(found_run, card.step_task, index) if card.step_task else {}),
-        **charts.chart_groups(request, series.metric_names_of(chosen) if chosen else []),
+        **charts.chart_groups(request, catalog.of_attempt(chosen)),
     }
     return render(request, "site/runs/task.html", context)

@@ -16,7 +16,7 @@ from pooldeck_server.tracking.media.api import sources_of
 from pooldeck_server.tracking.runs.models import Run
 from pooldeck_server.tracking.runs.views import run_context
 from pooldeck_server.tracking.search import comparison, legends
-from pooldeck_server.tracking.series.charts import natural_order
+from pooldeck_server.tracking.series.catalog import natural_order
 
 FRAMES_PER_PAGE = 24
 OFFERED_STEPS = 500

@@ -17,7 +17,7 @@ from pooldeck_server.tracking.search import comparison, legends, scatter, table
 from pooldeck_server.tracking.search.digits import format_distinctly
 from pooldeck_server.tracking.search.expression import STATISTICS
 from pooldeck_server.tracking.search.keys import METRICS, PARAMS, Key
-from pooldeck_server.tracking.series import charts
+from pooldeck_server.tracking.series import catalog, charts
 from pooldeck_server.tracking.series import selectors as series
 
 # The table is paged, because the browser lays out all its cells at once.
@@ -51,7 +51,7 @@ def _metric_names(context: dict[str, Any]) -> list[str]:
 
 def chart_page(request: HttpRequest) -> HttpResponse:
     context = _compared(request)
-    names = series.metric_names([run.pk for run in context["runs"]])
+    names = catalog.of_runs([run.pk for run in context["runs"]])
     context["entries"] = legends.of_runs(context["runs"])
     return render(request, "tracking/search/compare/charts.html", context | charts.chart_groups(request, names))
 

@@ -1,8 +1,5 @@
 """Chooses the charts for a page. Metrics are grouped by the prefix of their names, and paged."""
 
-import functools
-import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,19 +8,16 @@ from typing import Any
 from django.http import HttpRequest
 
 from pooldeck_server.core.pages.base import page_of
+from pooldeck_server.tracking.series.catalog import Catalog, natural_order
 from pooldeck_server.tracking.series.gauges import Gauge
 from pooldeck_server.tracking.series.models import Kind
 
 GROUPS_PER_PAGE = 12
 CHARTS_PER_GROUP = 6
 CHARTS_PER_PAGE = 36
-CACHED_FROM_NAMES = 5000
 OFFERED_AXES = 200
-# Lowering each name first is five times as fast as re.IGNORECASE.
-_COUNTER = re.compile("epoch|token|step|sample|iter|flop")
 # In a query's `group`, this stands for the names without a prefix.
 NO_PREFIX = "/"
-_DIGITS = re.compile(r"([0-9]{1,18})")
 
 
 @dataclass(frozen=True)
@@ -37,45 +31,27 @@ class ChartGroup:
         return "Metrics" if self.prefix == NO_PREFIX else self.prefix
 
 
-def natural_order(name: str) -> list[Any]:
-    """Return a sort key that puts layer2 before layer10."""
-    parts: list[Any] = _DIGITS.split(name.casefold())
-    parts[1::2] = map(int, parts[1::2])
-    return parts
-
-
-@functools.lru_cache(maxsize=4)
-def _sorted_once(names: frozenset[str]) -> list[str]:
-    return sorted(sorted(names), key=natural_order)
-
-
-def in_natural_order(names: list[str]) -> list[str]:
-    """Sort names. A live run's page asks again and again, so the order of a wide run's names is cached."""
-    return list(_sorted_once(frozenset(names))) if len(names) > CACHED_FROM_NAMES else sorted(names, key=natural_order)
-
-
-def axis_names(request: HttpRequest, names: list[str]) -> list[str]:
+def axis_names(request: HttpRequest, catalog: Catalog) -> list[str]:
     """Return the metrics to offer as the horizontal axis, starting with those that sound like counters."""
     source, _, chosen = request.GET.get("axis", "").partition(".")
-    counters = itertools.islice((name for name in names if _COUNTER.search(name.lower())), OFFERED_AXES // 2)
-    return list(dict.fromkeys([*counters, *names[:OFFERED_AXES], *[chosen] * (source == "metrics")]))
+    offered = [*catalog.counters[: OFFERED_AXES // 2], *catalog.ordered[:OFFERED_AXES]]
+    return list(dict.fromkeys([*offered, *[chosen] * (source == "metrics")]))
 
 
 def metric_charts(names: Iterable[str]) -> list[Gauge]:
     return [Gauge(Kind.METRIC, name, name) for name in names]
 
 
-def chart_groups(request: HttpRequest, names: list[str]) -> dict[str, Any]:
+def chart_groups(request: HttpRequest, catalog: Catalog) -> dict[str, Any]:
     """Return the context for chart_groups.html. The query's `q` filters the names, and `group` opens one group."""
-    # A name repeats when several ranks inside a task log it.
-    names = in_natural_order(list(dict.fromkeys(names)))
+    names = catalog.ordered
     needle, by_prefix = request.GET.get("q", "").strip().casefold(), defaultdict(list)
     for name in names:
         if needle in name.casefold():
             prefix, slash, _ = name.partition("/")
             by_prefix[prefix if slash and prefix else NO_PREFIX].append(name)
     context: dict[str, Any] = {"metric_count": len(names), "matching_count": sum(map(len, by_prefix.values()))}
-    context["axis_names"] = axis_names(request, names)
+    context["axis_names"] = axis_names(request, catalog)
     opened = next(iter(by_prefix)) if len(by_prefix) == 1 else request.GET.get("group", "")
     if opened in by_prefix:
         page = page_of(request, by_prefix[opened], CHARTS_PER_PAGE)

@@ -56,11 +56,15 @@ def _add_packed(found: dict[int, dict[str, Summary]], lacking: dict[int, int], n
             found[selection.run_id][name] = {"last": last, "min": low, "max": high, "mean": mean, "count": count}
 
 
-def metric_names(run_ids: Collection[int]) -> list[str]:
+def stored_names(run_ids: Collection[int]) -> tuple[list[str], list[str]]:
+    """Return the runs' unpacked metric names, and the digests of the lists that hold their packed ones."""
     unpacked = MetricSummary.objects.filter(run__in=run_ids).order_by().values_list("name", flat=True).distinct()
-    if len(unpacked) < packed_names.FIRST_NAMES:
-        return list(unpacked)
-    return list(dict.fromkeys([*unpacked, *reading.names_in_runs(run_ids)]))
+    return list(unpacked), [] if len(unpacked) < packed_names.FIRST_NAMES else reading.digests_in_runs(run_ids)
+
+
+def metric_names(run_ids: Collection[int]) -> list[str]:
+    unpacked, digests = stored_names(run_ids)
+    return list(dict.fromkeys([*unpacked, *reading.names_in_lists(digests)]))
 
 
 def metric_names_of(attempt: Attempt) -> list[str]:

@@ -22,7 +22,7 @@ from pooldeck_server.tracking.media import selectors as media
 from pooldeck_server.tracking.runs.models import Run, State
 from pooldeck_server.tracking.search import drawing
 from pooldeck_server.tracking.search.legends import Entry
-from pooldeck_server.tracking.series import charts
+from pooldeck_server.tracking.series import catalog, charts
 from pooldeck_server.tracking.series import selectors as series
 from pooldeck_server.tracking.workspace import formulas, panels, saved_views, serializers, visible
 
@@ -33,25 +33,22 @@ FOLLOWED_RUNS = 100
 def context_of(request: HttpRequest, entries: Sequence[Entry]) -> dict[str, Any]:
     """Return the context for tracking/workspace/panels.html."""
     numbers = list({number for entry in entries for number in entry.runs})
-    names = charts.in_natural_order(series.metric_names(numbers))
-    context: dict[str, Any] = {"axis_names": charts.axis_names(request, names), "entries": entries, "chart_page": None}
+    known = catalog.of_runs(numbers)
+    context: dict[str, Any] = {"axis_names": charts.axis_names(request, known), "entries": entries, "chart_page": None}
     try:
         chosen = serializers.read_panels(request.GET["panels"]) if request.GET.get("panels") else None
     except Refused as refusal:
         chosen, context["panel_problem"] = None, str(refusal)
-    if not (names or chosen):
+    if not (known.names or chosen):
         return {}
     if chosen is None:
-        needle = request.GET.get("charts", "").strip().casefold()
-        matching = [
-            name for name in dict.fromkeys([*series.leading_metrics(numbers), *names]) if needle in name.casefold()
-        ]
+        matching = _charted_names(numbers, known, request.GET.get("charts", "").strip().casefold())
         context["chart_page"] = page = page_of(request, matching, AUTOMATIC_PANELS, "chart_page")
         chosen = [{"type": "line", "metrics": [name]} for name in page]
-    shown, known = visible.without_hidden(entries, request.GET), set(names)
+    shown = visible.without_hidden(entries, request.GET)
     running = Run.objects.filter(pk__in=numbers, state=State.RUNNING).values_list("uuid", flat=True)
     return context | {
-        "panels": [_described(panel, shown, known) for panel in chosen],
+        "panels": [_described(panel, shown, known.names) for panel in chosen],
         "panels_json": json.dumps(chosen),
         "drawn_runs": ",".join(
             f"{one.id}:{'.'.join(map(str, one.runs))}" if one.id < 0 else str(one.id) for one in entries
@@ -60,7 +57,13 @@ def context_of(request: HttpRequest, entries: Sequence[Entry]) -> dict[str, Any]
     }
 
 
-def _described(panel: panels.Panel, entries: Sequence[Entry], metrics: set[str]) -> dict[str, Any]:
+def _charted_names(numbers: Sequence[int], known: catalog.Catalog, needle: str) -> list[str]:
+    leading = dict.fromkeys(series.leading_metrics(numbers))
+    names = [*leading, *(name for name in known.ordered if name not in leading)]
+    return [name for name in names if needle in name.casefold()] if needle else names
+
+
+def _described(panel: panels.Panel, entries: Sequence[Entry], metrics: frozenset[str]) -> dict[str, Any]:
     """The browser fetches lines and media when they come into view. The other panels are drawn now."""
     described = {**panel, "title": panels.title_of(panel), "json": json.dumps(panel, sort_keys=True)}
     if panel["type"] == "line":

@@ -55,8 +55,11 @@ def select_first(counts: Mapping[int, int]) -> list[Selection]:
     ]
 
 
-def names_in_runs(run_ids: Collection[int]) -> list[str]:
-    digests = list(dict.fromkeys(Pack.objects.filter(run__in=run_ids).order_by("pk").values_list("names", flat=True)))
+def digests_in_runs(run_ids: Collection[int]) -> list[str]:
+    return list(dict.fromkeys(Pack.objects.filter(run__in=run_ids).order_by("pk").values_list("names", flat=True)))
+
+
+def names_in_lists(digests: Collection[str]) -> list[str]:
     lists = names.read(digests)
     return [name for digest in digests for name in lists.get(digest, ())]
 
