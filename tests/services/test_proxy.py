@@ -64,7 +64,8 @@ def test_pages_api_sockets_files_agents_and_flows_all_work_there(install, chromi
     page.get_by_role("link", name="page.html").first.click()
     expect(page.frame_locator("iframe").get_by_text("In a frame")).to_be_visible()
     page.get_by_role("button", name="Cancel run").first.click()
-    page.get_by_role("dialog").get_by_role("button", name="Cancel run").click()
+    with page.expect_navigation():
+        page.get_by_role("dialog").get_by_role("button", name="Cancel run").click()
     site.wait_for(run["id"], "cancelled")
     page.goto(f"{public}/runs/{flow.number}/tasks/{flow.tasks('start')[0]['number']}/")
     expect(page.frame_locator("iframe").first.get_by_text("Under a path").first).to_be_visible()

@@ -47,7 +47,8 @@ def page(new_site, chromium_browser):
 def sign_in(page, provider="corp", path="/runs/", **claims):
     claims = {"email": "ada@example.org", "email_verified": True, "groups": ["ml"]} | claims
     httpx.put(f"{page.issuers[provider]}/users/1815", json=claims, trust_env=False).raise_for_status()
-    page.context.clear_cookies(), page.goto(path)
+    # A live page reloads itself when it loses its session, which would replace the next address.
+    page.goto("about:blank"), page.context.clear_cookies(), page.goto(path)
     page.get_by_role("link", name=f"Continue with {provider}").click()
     page.locator("input[name=sub]").first.fill("1815"), page.keyboard.press("Enter")
 
@@ -58,6 +59,7 @@ def test_groups_give_and_take_roles_and_a_terminal_signs_in(new_site, page):
     login = new_site.spawn([*POOLDECK, "login", new_site.url, "--browser"], POOLDECK_HOME=new_site.folder / "laptop")
     new_site.wait_for_output(login, "confirm the code")
     page.goto(re.search(r"http\S+", new_site.output(login))[0]), page.get_by_role("button", name="Confirm").dblclick()
+    page.wait_for_url("/")
     new_site.wait_for_output(login, "as ada")
     sign_in(page, groups=[]), page.wait_for_url("/runs/")
     assert new_site.get("users/ada/").items() >= {"roles": {}, "is_admin": False}.items()
